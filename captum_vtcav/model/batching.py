@@ -1,0 +1,50 @@
+"""How many rows to run at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from captum_vtcav.model.tape import Op
+
+T = TypeVar("T")
+
+# On a CPU, larger tensors fall out of the cache and come from the system as fresh pages.
+_CPU_TENSOR_BYTES = 16 * 2**20
+_CPU_GRAPH_BYTES = 768 * 2**20
+_CPU_ROWS, _GPU_ROWS = 64, 1024
+
+
+def check_batch_size(size: int | None) -> None:
+    if size is not None and (not isinstance(size, int) or size < 1):
+        raise ValueError(f"A batch size is a positive integer or None, not {size!r}.")
+
+
+def rows_at_once(ops: Sequence[Op], device: torch.device, *, gradients: bool) -> int:
+    sizes = [value.nbytes for op in ops for value in op.outputs] or [1]
+    per_row = sum(sizes) if gradients else 8 * max(sizes)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        budget = (torch.cuda.mem_get_info(device)[0] + cached) // 4
+        return max(1, min(_GPU_ROWS, budget // per_row))
+    return max(1, min(_CPU_ROWS, _CPU_TENSOR_BYTES // max(sizes), _CPU_GRAPH_BYTES // per_row))
+
+
+def in_chunks(
+    total: int, size: int, work: Callable[[slice], T], start: int = 0
+) -> Iterator[tuple[slice, T]]:
+    """Do `work` on slices of at most `size` rows, halving that if the device runs out of memory."""
+    while start < total:
+        chunks_left = -((start - total) // size)
+        rows = slice(start, start - (start - total) // chunks_left)  # equal chunks, no runt
+        try:
+            result = work(rows)
+        except torch.OutOfMemoryError:
+            if rows.stop - rows.start == 1:
+                raise
+            size = (rows.stop - rows.start) // 2
+            continue
+        yield rows, result
+        start = rows.stop

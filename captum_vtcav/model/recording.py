@@ -1,0 +1,221 @@
+"""Record the torch calls of an ordinary forward pass.
+
+Nothing is traced symbolically, so any model can be recorded. Whatever the record cannot stand in
+for, such as a branch on a tensor's value, is noted as the tape's `obstacle`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from captum_vtcav.model import operations
+from captum_vtcav.model.inputs import Inputs
+from captum_vtcav.model.outputs import main_tensor, with_main_tensor
+from captum_vtcav.model.tape import Call, Op, Tape, Value, leaves, substitute
+from captum_vtcav.model.twin import Twin
+
+
+def record(twin: Twin, example: Inputs, layers: Collection[nn.Module]) -> Tape:
+    """Run one image. The output of each of `layers` becomes a value of its own."""
+    recorder = _Recorder(twin, layers)
+    tape = recorder.tape
+    with ExitStack() as stack:
+        # Autograd is on so that a tensor made out of our sight gives itself away by its grad_fn.
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_discard, _discard))
+        tensors = [t.detach().requires_grad_(t.is_floating_point()).clone() for t in example.rows]
+        tape.inputs = [recorder.track(tensor) for tensor in tensors]
+        tape.inputs[0].channel_axis = 1
+        for module in twin.names:
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(recorder.enter))
+                stack.enter_context(module.register_forward_hook(recorder.leave))
+        with recorder:
+            output = main_tensor(twin.call(*example.arguments(tensors)))
+        recorder.finish(output)
+    return tape
+
+
+def identity(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _discard(_: Any) -> Any:
+    return None
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, twin: Twin, layers: Collection[nn.Module]) -> None:
+        self.tape = Tape()
+        self._layers = layers
+        self._unused_weights = dict(twin.weights)
+        self._tracked: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
+        self._constants: list[tuple[Tensor, int]] = []
+        self._kept: dict[Value, tuple[Tensor, int]] = {}
+        self._entered: list[int] = []
+        self._paused = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._paused:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(getattr(func, "__self__", None), "__name__", name)
+        if name in operations.DROPOUTS and args:
+            return args[0]
+        if name in operations.METADATA and not (name == "type" and (args[1:] or kwargs)):
+            return func(*args, **kwargs)
+        if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
+            raise ValueError(
+                "A batch norm of the model is in training mode and out of reach. "
+                "Pass the module itself as the model, or call its eval()."
+            )
+        tensors = list(leaves((args, kwargs), Tensor))
+        for tensor in tensors:
+            if self._unused_weights.pop(id(tensor), None) is not None:
+                self.tape.weights.append(tensor)
+        values = [self._value(tensor) for tensor in tensors]
+        if name in operations.FACTORIES or not any(values):
+            if name.startswith(("rand", "bernoulli", "normal_", "uniform_")):
+                raise ValueError(f"The model draws random numbers ({name}) even in eval mode.")
+            with torch.no_grad() if tensors else ExitStack():
+                return func(*args, **kwargs)
+        return self._record(name, func, tuple(args), kwargs, tensors, values)
+
+    def _record(
+        self,
+        name: str,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        values: list[Value | None],
+    ) -> Any:
+        if not torch.is_grad_enabled():
+            self._obstruct(f"{name} runs in a custom autograd function or under no_grad")
+        in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+        held: list[Tensor | Value] = [
+            value or self._constant(tensor, about_to_change=bool(in_place) and tensor is tensors[0])
+            for tensor, value in zip(tensors, values, strict=True)
+        ]
+        supply = iter(held)
+        op_args, op_kwargs = substitute((args, kwargs), Tensor, lambda _: next(supply))
+        op = Op(name, func, op_args, op_kwargs, [value for value in values if value])
+        result = func(*args, **kwargs)
+        outputs = list(leaves(result, Tensor))
+        if not in_place and any(result is tensor for tensor in tensors) and "out" not in kwargs:
+            return result  # a cast or copy that had nothing to do
+        if not outputs or name == "as_strided" or "out" in kwargs:
+            self._obstruct(f"{name} is applied to a tensor that depends on the image")
+        self._purify(op, outputs)
+        self._append(op, outputs)
+        if self.tape.obstacle is None and not operations.surely_vectorises(op):
+            self._try_batched(op, [t for t, v in zip(tensors, values, strict=True) if v])
+        return result
+
+    def _purify(self, op: Op, outputs: list[Tensor]) -> None:
+        """Restate a call so that it changes no argument and assumes no memory layout."""
+        if "inplace" in op.kwargs:
+            op.kwargs["inplace"] = False
+        elif op.name.endswith("_") and not op.name.endswith("__"):
+            if op.name[:-1] in ("copy", "fill", "zero") or not hasattr(Tensor, op.name[:-1]):
+                self._obstruct(f"{op.name} changes a tensor in place")
+            else:
+                op.name, op.function = op.name[:-1], getattr(Tensor, op.name[:-1])
+        elif op.name in operations.COPIES:
+            op.name, op.function, op.args, op.kwargs = "identity", identity, (op.inputs[0],), {}
+        elif op.name in ("view", "view_as") and outputs[0].dtype == op.inputs[0].dtype:
+            op.name, op.function = "reshape", torch.reshape
+            op.args, op.kwargs = (op.args[0], tuple(outputs[0].shape)), {}
+            op.inputs = list(leaves(op.args, Value))
+
+    def _try_batched(self, op: Op, tensors: list[Tensor]) -> None:
+        try:
+            with torch.no_grad():
+                torch.vmap(op)(*(tensor[None] for tensor in tensors))
+        except (RuntimeError, TypeError, ValueError):
+            self._obstruct(f"{op.name} cannot be applied to many images at once")
+
+    def _append(self, op: Op, outputs: list[Tensor]) -> None:
+        op.outputs = [self.track(tensor, op) for tensor in outputs]
+        for value in op.outputs:
+            value.channel_axis = operations.channel_axis(op, value)
+        self.tape.ops.append(op)
+
+    def track(self, tensor: Tensor, producer: Op | None = None) -> Value:
+        value = Value(tuple(tensor.shape), tensor.dtype, producer)
+        self._tracked[id(tensor)] = weakref.ref(tensor), value, tensor._version
+        return value
+
+    def _value(self, tensor: Tensor) -> Value | None:
+        reference, value, version = self._tracked.get(id(tensor), (None, None, 0))
+        if reference is not None and reference() is tensor:
+            if version != tensor._version:
+                self._obstruct("a tensor is changed in place through a view")
+            return value
+        if tensor.grad_fn is None:
+            return None
+        self._obstruct("part of the model runs outside Python")
+        made = (op.outputs for op in reversed(self.tape.ops) if op.outputs)
+        self._append(Op("unseen", identity, (), {}, next(made, self.tape.inputs)[:1]), [tensor])
+        return self.tape.ops[-1].outputs[0]
+
+    def _constant(self, tensor: Tensor, about_to_change: bool) -> Tensor:
+        if about_to_change or tensor.is_inference():
+            return tensor.detach().clone()
+        self._constants.append((tensor, tensor._version))
+        return tensor.detach() if tensor.requires_grad else tensor
+
+    def _obstruct(self, reason: str) -> None:
+        self.tape.obstacle = self.tape.obstacle or reason
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        self._entered.append(len(self.tape.ops))
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        self._paused = True
+        try:
+            tensor = main_tensor(output)
+            value = None if tensor is None else self._value(tensor)
+            if tensor is not None and value is not None and module in self._layers:
+                # An identity layer returns its input, which other branches may use as well.
+                own = tensor.clone()
+                self._keep_live_values()
+                self._append(Op("identity", identity, (value,), {}, [value]), [own])
+                value, output = self._value(own), with_main_tensor(output, own)
+            call = Call(value, self._entered.pop(), len(self.tape.ops), len(self.tape.weights))
+            self.tape.calls.setdefault(module, []).append(call)
+            return output
+        finally:
+            self._paused = False
+
+    def _keep_live_values(self) -> None:
+        """What the rest of the model needs can only be among the tensors that are alive now."""
+        for reference, value, version in self._tracked.values():
+            if (tensor := reference()) is not None:
+                self._kept[value] = tensor, version
+
+    def finish(self, output: Tensor | None) -> None:
+        self.tape.output = None if output is None else self._value(output)
+        self._keep_live_values()
+        if any(tensor._version != version for tensor, version in self._constants):
+            self._obstruct("a constant is changed in place after its use")
+        self.tape.known = {
+            value: tensor.detach()
+            for value, (tensor, version) in self._kept.items()
+            if tensor._version == version
+        }

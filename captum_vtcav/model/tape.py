@@ -1,0 +1,117 @@
+"""The record of one forward pass on one image: which operation made which value from which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    """A tensor that depends on the model's inputs."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    producer: Op | None = None
+    channel_axis: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Op:
+    """A call without side effects. Its arguments hold `Value`s and constants."""
+
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        supply = iter(tensors)
+        args, kwargs = substitute((self.args, self.kwargs), Value, lambda _: next(supply))
+        return list(leaves(self.function(*args, **kwargs), Tensor))
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One run of a module: its first tensor output, and how far the tape had come."""
+
+    output: Value | None
+    first_op: int
+    end_op: int
+    weights_used: int
+
+
+@dataclass
+class Tape:
+    inputs: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    calls: dict[nn.Module, list[Call]] = field(default_factory=dict)
+    weights: list[Tensor] = field(default_factory=list)
+    """The model's weights in the order of their first use."""
+    output: Value | None = None
+    known: dict[Value, Tensor] = field(default_factory=dict)
+    """Values of the recorded image that spare running it again."""
+    obstacle: str | None = None
+    """Why the operations alone do not reproduce the model, if they do not."""
+
+    def ops_between(self, given: Iterable[Value], wanted: Iterable[Value]) -> list[Op]:
+        """The operations that compute `wanted` from `given`, in order."""
+        have = set(given)
+        missing = set(wanted) - have
+        needed = []
+        for op in reversed(self.ops):
+            if not missing.isdisjoint(op.outputs):
+                needed.append(op)
+                missing.update(value for value in op.inputs if value not in have)
+        return needed[::-1]
+
+    def ops_after(self, start: Value, end: Value) -> list[Op]:
+        """The operations through which `start` affects `end`."""
+        affected = {start}
+        ops = []
+        for op in self.ops_between([start], [end]):
+            if not affected.isdisjoint(op.inputs):
+                ops.append(op)
+                affected.update(op.outputs)
+        return ops
+
+
+def leaves(tree: Any, kind: type) -> Iterator[Any]:
+    """Each instance of `kind` in nested arguments, in the order that `substitute` visits them."""
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, list | tuple | dict | slice):
+        for item in _children(tree):
+            yield from leaves(item, kind)
+
+
+def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, kind):
+        return replace(tree)
+    if not isinstance(tree, list | tuple | dict | slice):
+        return tree
+    items = [substitute(item, kind, replace) for item in _children(tree)]
+    if isinstance(tree, dict):
+        return dict(zip(tree, items, strict=True))
+    if isinstance(tree, slice):
+        return slice(*items)
+    return items if isinstance(tree, list) else tuple(items)
+
+
+def _children(tree: Sequence[Any] | dict[Any, Any] | slice) -> Iterable[Any]:
+    if isinstance(tree, slice):
+        return tree.start, tree.stop, tree.step
+    return tree.values() if isinstance(tree, dict) else tree
