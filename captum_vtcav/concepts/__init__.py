@@ -1,0 +1,1 @@
+"""Visual-TCAV: concept activation vectors, their maps and their attributions."""

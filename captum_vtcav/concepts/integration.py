@@ -1,0 +1,170 @@
+"""Integrated Gradients in a layer's feature space (Eq. 3), for several classes at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from captum_vtcav.concepts.quadrature import (
+    MAX_SPLITS,
+    CellRelu,
+    Panels,
+    points_per_panel,
+    trapezoid,
+)
+from captum_vtcav.model.batching import in_chunks
+from captum_vtcav.model.gradients import gradients
+from captum_vtcav.model.inputs import precise
+from captum_vtcav.model.network import Tail
+from captum_vtcav.model.replay import Relu
+
+_TOLERANCE = 0.04
+"""How much of the largest logit change a panel's gradients may fail to account for."""
+
+
+class Path:
+    """The straight lines from a baseline to the features of some images of a pass."""
+
+    def __init__(self, tail: Tail, images: Tensor, baseline: Tensor, logits: Tensor) -> None:
+        """`baseline` has one row, or one per image. `logits` are those at the features."""
+        self._tail, self._images = tail, images
+        self._features = tail.features[images].requires_grad_()
+        self._baseline = baseline.to(self._features).expand_as(self._features)
+        with torch.enable_grad():
+            self._end = tail.enter(self._features, images)
+        # Without side inputs, images that share a baseline share its logits too.
+        own = slice(None) if len(baseline) > 1 or tail.has_side_inputs else slice(1)
+        start = tail.enter(self._baseline[own], images[own])
+        self._logits = tail.finish(start, images[own]).expand_as(logits), logits
+        self._start = [precise(s).expand_as(e) for s, e in zip(start, self._end, strict=True)]
+        self._step = [e.detach() - s for s, e in zip(self._start, self._end, strict=True)]
+        self.change = logits - self._logits[0]
+
+    def integrate(self, classes: Tensor, wanted: Tensor, n_steps: int | None) -> Tensor:
+        """(N, T, C, *grid) for `classes`, (N, T). Entries that are not `wanted` may be zero."""
+        self._classes = classes
+        self._totals = [[torch.zeros_like(step) for step in self._step] for _ in classes.T]
+        wanted = wanted.cpu()
+        images = wanted.any(1).nonzero()[:, 0]
+        if self._tail.is_affine:
+            self._sum(images, torch.ones(1), torch.ones(1), wanted)
+        elif n_steps is not None:
+            self._sum(images, *trapezoid(n_steps), wanted)
+        else:
+            self._adapt(Panels.covering(images), wanted)
+        difference = precise(self._features.detach()) - precise(self._baseline)
+        result = difference.new_zeros(len(difference), len(self._totals), *difference.shape[1:])
+        for column in wanted.any(0).nonzero()[:, 0].tolist():
+            (mean_gradient,) = gradients(self._end, [self._features], self._totals[column])
+            torch.mul(mean_gradient, difference, out=result[:, column])
+        return result
+
+    def _sum(self, images: Tensor, positions: Tensor, weights: Tensor, wanted: Tensor) -> None:
+        def work(rows: slice) -> list[tuple[int, Tensor, list[Tensor], Tensor]]:
+            index = torch.arange(rows.start, rows.stop)
+            row_images, point = images[index // len(positions)], index % len(positions)
+            points, scores = self._forward(row_images, positions[point], None)
+            return [
+                (column, row_images, gradients([scores[column]], points), weights[point])
+                for column in wanted[row_images].any(0).nonzero()[:, 0].tolist()
+            ]
+
+        for _, sampled in in_chunks(len(images) * len(positions), self._tail.rows_at_once, work):
+            for column, row_images, slopes, row_weights in sampled:
+                sums = [_weighted(slope, row_weights[:, None]) for slope in slopes]
+                self._add(column, row_images, sums)
+
+    def _adapt(self, panels: Panels, wanted: Tensor) -> None:
+        """Halve each panel until its gradients add up to the change of the logit across it.
+
+        An image and class is judged alone, so its result does not depend on its company.
+        """
+        tail = self._tail
+        count = points_per_panel(tail.macs, tail.model_macs)
+        scale = self.change.abs() if tail.head.one_logit else self.change.relu()
+        rounding = 8 * torch.finfo(tail.features.dtype).eps * self._logits[1].abs().amax(1)
+        tolerance = torch.maximum(_TOLERANCE * scale.amax(1), rounding)
+        pending = wanted[panels.images]
+        for splits in range(MAX_SPLITS + 1):
+            if not len(panels):
+                return
+            rise = self._rise(panels)
+            allowed = tolerance[panels.images, None] + (torch.inf if splits == MAX_SPLITS else 0)
+
+            def work(rows: slice, p: Panels = panels, todo: Tensor = pending) -> _Sampled:
+                return self._sample(p[rows], count, todo[rows])
+
+            for rows, sampled in in_chunks(len(panels), max(1, tail.rows_at_once // count), work):
+                images = panels.images[rows]
+                for column, sums in sampled.items():
+                    gained = sum(_dot(s, d[images]) for s, d in zip(sums, self._step, strict=True))
+                    close = (gained - rise[rows, column]).abs() <= allowed[rows, 0]
+                    done = pending[rows, column] & (close | ~gained.isfinite()).cpu()
+                    self._add(column, images[done], [total[done] for total in sums])
+                    pending[rows, column] &= ~done
+            again = pending.any(1)
+            panels, pending = panels[again].halves(), pending[again].repeat_interleave(2, 0)
+
+    def _sample(self, panels: Panels, count: int, pending: Tensor) -> _Sampled:
+        midpoints, widths = panels.cells(count)
+        images = panels.images.repeat_interleave(count)
+        points, scores = self._forward(images, midpoints.flatten(), CellRelu(midpoints, widths))
+        return {
+            column: [_weighted(slope, widths) for slope in gradients([scores[column]], points)]
+            for column in pending.any(0).nonzero()[:, 0].tolist()
+        }
+
+    def _rise(self, panels: Panels) -> Tensor:
+        """(panels, T): the change of each class's logit from one end of a panel to the other."""
+        ends = torch.stack([panels.images[:, None].expand(-1, 2), panels.roots.square()], 2)
+        distinct, index = ends.view(-1, 2).unique(dim=0, return_inverse=True)
+        images, positions = distinct[:, 0].long(), distinct[:, 1]
+        at_start, at_end = (logits[images] for logits in self._logits)
+        logits = torch.where(positions[:, None].to(at_end.device) == 0, at_start, at_end)
+        inner = ((positions > 0) & (positions < 1)).nonzero()[:, 0]
+
+        def work(rows: slice) -> Tensor:
+            chosen = images[inner[rows]]
+            points = self._points(chosen, positions[inner[rows]])
+            return self._tail.finish(points, self._images[chosen])
+
+        for rows, found in in_chunks(len(inner), self._tail.rows_at_once, work):
+            logits[inner[rows]] = found
+        scores = logits.gather(1, self._classes[images])[index].unflatten(0, (-1, 2))
+        return scores[:, 1] - scores[:, 0]
+
+    def _points(self, images: Tensor, positions: Tensor) -> list[Tensor]:
+        return [
+            step[images].mul_(_per_row(positions, step)).add_(start[images])
+            for start, step in zip(self._start, self._step, strict=True)
+        ]
+
+    def _forward(
+        self, images: Tensor, positions: Tensor, relu: Relu | None
+    ) -> tuple[list[Tensor], tuple[Tensor, ...]]:
+        points = [point.requires_grad_() for point in self._points(images, positions)]
+        with torch.enable_grad():
+            logits = self._tail.finish(points, self._images[images], relu)
+            return points, logits.gather(1, self._classes[images]).unbind(1)
+
+    def _add(self, column: int, images: Tensor, parts: Sequence[Tensor]) -> None:
+        for total, part in zip(self._totals[column], parts, strict=True):
+            total.index_add_(0, images.to(total.device), part)
+
+
+_Sampled = dict[int, list[Tensor]]
+
+
+def _per_row(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(like).view(-1, *[1] * (like.ndim - 1))
+
+
+def _weighted(rows: Tensor, weights: Tensor) -> Tensor:
+    """Sum each group of consecutive rows, with `weights` of shape (groups, rows per group)."""
+    return (rows * _per_row(weights.flatten(), rows)).unflatten(0, weights.shape).sum(1)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(tuple(range(1, first.ndim)))

@@ -1,0 +1,104 @@
+"""Model inputs and maps as pixels. Signals are drawn as traces, and volumes as slices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torch.nn import functional
+
+Pixels = NDArray[np.uint8]
+
+COLOUR_MAP = "turbo"
+OPACITY = 0.55
+
+_STANDARDISATIONS = (
+    ((0.0,), (1.0,)),
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
+    ((0.5,), (0.5,)),
+    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),  # CLIP
+    ((0.0,), (1 / 255,)),
+)
+_SIGNAL_CANVAS = 224, 336
+_SLICES = 4
+
+
+def picture(image: Tensor, transform: Any = None) -> Pixels:
+    """(H, W, 3) in natural colours, showing exactly the pixels of `image`, (C, *size)."""
+    image = image.detach().float().cpu()
+    if image.ndim == 2:
+        return _traces(image)
+    image = _natural(image[:3] if len(image) >= 3 else image.mean(0, keepdim=True), transform)
+    flat = _montage(image) if image.ndim == 4 else image
+    return (flat.expand(3, -1, -1).permute(1, 2, 0) * 255).round().byte().contiguous().numpy()
+
+
+def heat(values: Tensor, size: tuple[int, ...]) -> NDArray[np.float32]:
+    """A map on any grid, stretched over the `picture` of an image of spatial `size`."""
+    size = _SIGNAL_CANVAS[1:] if len(size) == 1 else size
+    mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
+    resized = functional.interpolate(values.detach().float().cpu()[None, None], size, mode=mode)[0]
+    if len(size) == 1:
+        return resized.expand(_SIGNAL_CANVAS).numpy()
+    return (_montage(resized) if len(size) == 3 else resized)[0].numpy()
+
+
+def overlay(base: Pixels, values: NDArray[np.float32], opacity: float = OPACITY) -> Pixels:
+    """Colour a `heat` map on the fixed scale from 0 to 1."""
+    colours = colormaps[COLOUR_MAP](np.clip(values, 0, 1), bytes=True)[..., :3]
+    return np.asarray(Image.blend(Image.fromarray(base), Image.fromarray(colours), opacity))
+
+
+def thumbnail(pixels: Pixels, side: int) -> Pixels:
+    image = Image.fromarray(pixels)
+    edge = min(image.size)
+    left, top = (image.width - edge) / 2, (image.height - edge) / 2
+    return np.array(image.resize((side, side), box=(left, top, left + edge, top + edge)))
+
+
+def _natural(image: Tensor, transform: Any) -> Tensor:
+    """Undo the transform's normalisation, or the usual one that brings back 8-bit values."""
+    declared = [
+        (step.mean, step.std)
+        for step in getattr(transform, "transforms", [transform])
+        if hasattr(step, "mean") and hasattr(step, "std")
+    ]
+    best, best_misfit = None, float("inf")
+    for mean, std in [*declared, *_STANDARDISATIONS]:
+        shape = -1, *[1] * (image.ndim - 1)
+        mean, std = (torch.as_tensor(part).float().view(shape) for part in (mean, std))
+        if len(mean) not in (1, len(image)):
+            continue
+        restored = image * std + mean
+        if restored.min() < -0.02 or restored.max() > 1.02 or restored.max() < 0.04:
+            continue
+        misfit = float(((restored * 255 + 0.5).frac() - 0.5).abs().mean())
+        if misfit < best_misfit - 0.05:
+            best, best_misfit = restored, misfit
+    if best is None:
+        best = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
+    return best.clamp(0, 1)
+
+
+def _montage(volume: Tensor) -> Tensor:
+    """Four evenly spaced slices of (C, D, H, W), in reading order."""
+    depths = ((torch.arange(_SLICES) + 0.5) * volume.shape[1] / _SLICES).long()
+    slices = volume[:, depths].unbind(1)
+    return torch.cat([torch.cat(slices[:2], 2), torch.cat(slices[2:], 2)], 1)
+
+
+def _traces(signal: Tensor) -> Pixels:
+    height, width = _SIGNAL_CANVAS
+    canvas = Image.new("RGB", (2 * width, 2 * height), (24, 24, 24))
+    lane = canvas.height / len(signal)
+    across = (torch.arange(signal.shape[1]) + 0.5) * canvas.width / signal.shape[1]
+    for index, channel in enumerate(signal):
+        level = (channel - channel.min()) / (channel.max() - channel.min()).clamp_min(1e-12)
+        points = torch.stack([across, lane * (index + 0.9 - 0.8 * level)], 1)
+        ImageDraw.Draw(canvas).line(points.flatten().tolist(), fill="white", width=2)
+    return np.array(canvas.reduce(2))
