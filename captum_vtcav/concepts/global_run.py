@@ -13,9 +13,8 @@ from torch import Tensor
 from captum_vtcav.concepts.cavset import CAVSet
 from captum_vtcav.concepts.explanations import GlobalExplanation
 from captum_vtcav.concepts.journal import Entry, Journal
-from captum_vtcav.concepts.population import digest
 from captum_vtcav.concepts.scoring import Scorer
-from captum_vtcav.images.sources import ImageBatch, Images
+from captum_vtcav.images.sources import ImageBatch, Images, digest
 from captum_vtcav.model.classes import Classes, ClassNames
 from captum_vtcav.model.fingerprint import fingerprint
 from captum_vtcav.model.inputs import Inputs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
@@ -14,7 +13,7 @@ from torch.nn import functional
 from captum_vtcav.concepts import equations
 from captum_vtcav.concepts.activations import ActivationStore, Features
 from captum_vtcav.concepts.cav import Normalisation
-from captum_vtcav.images.sources import ImageBatch, Images
+from captum_vtcav.images.sources import ImageBatch, Images, digest
 from captum_vtcav.model.inputs import precise
 from captum_vtcav.model.maps import resize
 from captum_vtcav.model.network import Network
@@ -160,12 +159,6 @@ def pool(features: Tensor, weights: Tensor | None = None) -> Tensor:
     return (features.flatten(2) @ weights.flatten(2).mT)[..., 0] / weights.flatten(1).sum(1)[
         :, None
     ]
-
-
-def digest(image: Tensor) -> int:
-    data = image.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    middle = len(data) // 2
-    return zlib.crc32(data[:middle]) << 32 | zlib.crc32(data[middle:], 1)
 
 
 def _cell_weights(masks: Tensor, features: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -176,6 +177,13 @@ class Images:
 
     def _empty(self) -> ValueError:
         return ValueError(f"There are no images in {self.label}.")
+
+
+def digest(image: Tensor) -> int:
+    """Tells images apart by their values."""
+    data = image.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    middle = len(data) // 2
+    return zlib.crc32(data[:middle]) << 32 | zlib.crc32(data[middle:], 1)
 
 
 def _image_of(item: Any) -> Any:

@@ -75,7 +75,7 @@ class Inputs:
         return Inputs(tuple(tensor[index] for tensor in self.rows), self.template)
 
     def with_images(self, images: Tensor) -> Inputs:
-        """Other images, which all take this single image's further arguments."""
+        """Other images with the same further arguments: one for each row, or many for one row."""
         others = (tensor.expand(len(images), *tensor.shape[1:]) for tensor in self.rows[1:])
         return Inputs((images, *others), self.template)
 

@@ -92,7 +92,16 @@ class Network:
     def passes(self, inputs: Inputs, *, resumable: bool) -> Iterator[tuple[slice, Pass]]:
         """Run the images in chunks. A resumable pass has logits and tails besides features."""
         program = self.program(inputs)
-        wanted = program.wanted(resumable)
+        return self._passes(program, inputs, program.wanted(resumable))
+
+    def logits(self, inputs: Inputs) -> Tensor:
+        program = self.program(inputs)
+        passes = self._passes(program, inputs, [program.head.value])
+        return torch.cat([result.logits for _, result in passes])
+
+    def _passes(
+        self, program: Program, inputs: Inputs, wanted: Sequence[Value]
+    ) -> Iterator[tuple[slice, Pass]]:
         first = program.take_recorded(self.place(inputs[:1]), wanted)
         if first is not None:
             yield slice(0, 1), first
@@ -102,16 +111,6 @@ class Network:
             lambda rows: program.run(self.place(inputs[rows]), wanted),
             start=int(first is not None),
         )
-
-    def logits(self, inputs: Inputs) -> Tensor:
-        program = self.program(inputs)
-        wanted = [program.head.value]
-        chunks = in_chunks(
-            len(inputs),
-            program.rows_at_once,
-            lambda rows: program.run(self.place(inputs[rows]), wanted).logits,
-        )
-        return torch.cat([logits for _, logits in chunks])
 
 
 class Program:

@@ -15,6 +15,7 @@ from torch import Tensor
 from captum_vtcav.model import operations
 from captum_vtcav.model.inputs import precise
 from captum_vtcav.model.tape import Tape, Value
+from captum_vtcav.model.twin import Twin
 
 Target = int | np.integer[Any] | tuple[int, ...] | Sequence[Any] | Tensor | np.ndarray | None
 
@@ -42,6 +43,16 @@ def with_main_tensor(output: Any, tensor: Tensor) -> Any:
     else:
         changed.logits = tensor
     return changed
+
+
+def negate_output(twin: Twin) -> None:
+    def negate(module: object, args: Any, output: Any) -> Any:
+        tensor = main_tensor(output)
+        return output if tensor is None else with_main_tensor(output, -tensor)
+
+    if "" not in twin.modules:
+        raise ValueError("To explain the negative class, the explainer must wrap a single module.")
+    twin.modules[""].register_forward_hook(negate)
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,12 @@ class Head:
         if len(target) != n_rows:
             raise ValueError(f"Got {len(target)} targets for {n_rows} images.")
         return torch.tensor([self.index(item) for item in target])
+
+    def targets(self, classes: Tensor) -> list[Any]:
+        """The inverse of `classes`."""
+        if len(self.shape) == 1 or self.one_logit:
+            return classes.tolist()
+        return [tuple(map(int, np.unravel_index(index, self.shape))) for index in classes.tolist()]
 
     def index(self, target: Any) -> int:
         if target is None:

@@ -63,6 +63,13 @@ class Replay:
         self, given: Mapping[Value, Tensor], wanted: Sequence[Value], relu: Relu | None = None
     ) -> list[Tensor]:
         rows = len(next(iter(given.values())))
+        merged = self.run_merged(given, wanted, relu)
+        return [tensor.view(rows, *v.shape) for tensor, v in zip(merged, wanted, strict=True)]
+
+    def run_merged(
+        self, given: Mapping[Value, Tensor], wanted: Sequence[Value], relu: Relu | None = None
+    ) -> list[Tensor]:
+        """The very tensors that later operations read, so that they have gradients."""
         key = frozenset(given), tuple(wanted)
         if key not in self._plans:
             self._plans[key] = self._plan(*key)
@@ -73,7 +80,7 @@ class Replay:
             values.update(zip(step.outputs, results, strict=True))
             for value in step.last_use:
                 del values[value]
-        return [values[value].view(rows, *value.shape) for value in wanted]
+        return [values[value] for value in wanted]
 
     def _plan(self, given: frozenset[Value], wanted: tuple[Value, ...]) -> list[_Step]:
         ops = self._tape.ops_between(given, wanted)

@@ -37,6 +37,10 @@ class Rerun:
         results = [self._run_row(dict(zip(given, row, strict=True)), wanted) for row in rows]
         return [torch.stack(column) for column in zip(*results, strict=True)]
 
+    def run_merged(self, given: Mapping[Value, Tensor], wanted: Sequence[Value]) -> list[Tensor]:
+        """For a single row."""
+        return self._run_row({value: row for value, (row,) in given.items()}, wanted)
+
     def _run_row(self, values: dict[Value, Tensor], wanted: Sequence[Value]) -> list[Tensor]:
         involved = {*values, *wanted}
         with ExitStack() as stack:

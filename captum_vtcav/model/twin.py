@@ -122,7 +122,9 @@ class Twin:
         if isinstance(value, FunctionType):
             return self._rebind_function(value)
         attributes = getattr(value, "__dict__", {})
-        if any(isinstance(item, nn.Module) for item in attributes.values()):
+        if "forward_func" in attributes or any(
+            isinstance(a, nn.Module) for a in attributes.values()
+        ):
             holder = self._copies[id(value)] = copy.copy(value)
             vars(holder).update(self._rebind(attributes))
             return holder

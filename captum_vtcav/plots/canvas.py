@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import io
 import textwrap
+from collections.abc import Sequence
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
+from numpy.typing import NDArray
 
 from captum_vtcav.plots.pictures import COLOUR_MAP, Pixels
+
+Floats = NDArray[np.floating]
 
 
 class Plot(Figure):
@@ -51,7 +56,9 @@ def layer_label(name: str, width: int = 22) -> str:
 
 
 def colour(index: int) -> ColorType:
-    return colormaps["tab20"](2 * index % 20 + index // 10 % 2)
+    """Without the palette's grey, which is for controls."""
+    hue = index % 9
+    return colormaps["tab20"](2 * (hue + (hue >= 7)) + index // 9 % 2)
 
 
 def show_pixels(axes: Axes, pixels: Pixels, title: str | None = None) -> None:
@@ -67,7 +74,9 @@ def fixed_colour_bar(figure: Figure, axes: Axes, label: str) -> None:
     axes.tick_params(labelsize=8)
 
 
-def legend(axes: Axes, handles: list[object], labels: list[str], title: str | None = None) -> None:
+def legend(
+    axes: Axes, handles: Sequence[object], labels: Sequence[str], title: str | None = None
+) -> None:
     axes.legend(
         handles,  # type: ignore[arg-type]
         [plain(label, 28) for label in labels],

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from numpy.typing import NDArray
 
 from captum_vtcav.plots.canvas import (
+    Floats,
     Plot,
     chart,
     colour,
@@ -19,8 +19,6 @@ from captum_vtcav.plots.canvas import (
     show_pixels,
 )
 from captum_vtcav.plots.pictures import Pixels
-
-Floats = NDArray[np.floating]
 
 _CELL, _GAP, _BAR, _HEADING, _MARGIN = 1.55, 0.08, 0.19, 0.3, 0.12  # inches
 
