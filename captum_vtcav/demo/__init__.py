@@ -1,0 +1,1 @@
+"""Freely usable images and a pretrained model, for the demo and the tutorials."""
