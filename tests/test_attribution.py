@@ -40,18 +40,8 @@ def test_the_default_effort_finds_the_jump_of_a_normalised_tail(x):
     assert (delta.abs() < 0.05 * change.amax(1)).all()
 
 
-def colour_model():
-    """Features are the colours themselves; class 0 counts red, and class 1 half of green."""
-    model = nn.Sequential(
-        nn.Conv2d(3, 3, 1, bias=False), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)
-    )
-    model[0].weight.data = torch.eye(3).view(3, 3, 1, 1)
-    model[3].weight.data = torch.tensor([[1.0, 0, 0], [0, 0.5, 0]])
-    return model
-
-
 def test_closed_form_and_a_concept_that_is_visible_but_unused():
-    model, shades = colour_model(), torch.linspace(0.9, 1.1, 11).view(-1, 1, 1, 1)
+    model, shades = toys.colour_model(), torch.linspace(0.9, 1.1, 11).view(-1, 1, 1, 1)
     colours = {
         n: shades * torch.eye(3)[i].view(3, 1, 1).expand(3, 2, 2) for i, n in enumerate("rgb")
     }

@@ -62,6 +62,16 @@ def net(seed=0, **options):
     return model
 
 
+def colour_model():
+    """Features are the colours themselves; class 0 counts red, and class 1 half of green."""
+    model = nn.Sequential(
+        nn.Conv2d(3, 3, 1, bias=False), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)
+    )
+    model[0].weight.data = torch.eye(3).view(3, 3, 1, 1)
+    model[3].weight.data = torch.tensor([[1.0, 0, 0], [0, 0.5, 0]])
+    return model
+
+
 def noise(count, shape=(3, 16, 16), seed=0):
     return 0.5 * torch.randn(count, *shape, generator=torch.Generator().manual_seed(seed))
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from captum_vtcav.model.batching import in_chunks
 from captum_vtcav.model.biases import BiasPass
-from captum_vtcav.model.gradients import gradients
 from captum_vtcav.model.inputs import Inputs, precise
 from captum_vtcav.model.maps import resize, unit_range
 from captum_vtcav.model.network import Network, Pass, Tail
@@ -37,12 +36,7 @@ class Evidence:
         """Of the class's logit, at the features."""
         tail = self._tail  # says so if no gradient can reach the layer
         if self._gradient is None:
-            features = tail.features.detach().requires_grad_()
-            with torch.enable_grad():
-                chosen = tail(features, torch.arange(len(features))).gather(
-                    1, self._classes[:, None]
-                )
-            (self._gradient,) = gradients([chosen], [features])
+            self._gradient = tail.gradient(self._classes)
         return self._gradient
 
     @cached_property
@@ -115,4 +109,4 @@ def _scaled_sum(gradient: Tensor, bias: Tensor) -> Tensor:
     magnitude, weight = gradient.abs().flatten(2), bias.to(gradient).abs()
     low, high = magnitude.amin(2), magnitude.amax(2)
     scale = weight / (weight * (high - low) + _FULLGRAD_FLOOR)
-    return (scale[:, None] @ magnitude.sub_(low[..., None])).unflatten(2, gradient.shape[2:])
+    return torch.unflatten((scale[:, None] @ magnitude.sub_(low[..., None])), 2, gradient.shape[2:])

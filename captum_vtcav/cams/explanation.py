@@ -88,13 +88,13 @@ class MetaCAMExplanation(Displayed):
         return threshold_figure(self.top_k, curves, control=CONTROL)
 
     def to_frame(self) -> pd.DataFrame:
-        return frame(
-            [
-                {"method": name, **row, "dropped": self.dropped[row["image"]].get(name, "")}
-                for name, result in self.tuned.items()
-                for row in result.to_frame().to_dict("records")
-            ]
-        ).sort_values("image", kind="stable", ignore_index=True)
+        rows = (
+            {str(column): value for column, value in row.items()}
+            | {"method": name, "dropped": self.dropped[row["image"]].get(name, "")}
+            for name, result in self.tuned.items()
+            for row in result.to_frame().to_dict("records")
+        )
+        return frame(sorted(rows, key=lambda row: row["image"]))
 
     def _headline(self) -> str:
         return f"MetaCAM of {len(self.members)} member(s). Higher ROAD is better."

@@ -75,7 +75,7 @@ def ablationcam(e: Evidence) -> Tensor:
 
 
 def fullgrad(e: Evidence) -> Tensor:
-    """s(|x dy/dx|) plus s(|b G|) of every bias b, over all channels (Srinivas and Fleuret, 2019)."""
+    """s(|x dy/dx|) plus s(|b G|) of every bias b, per channel (Srinivas and Fleuret, 2019)."""
     return e.bias_terms
 
 
@@ -125,7 +125,9 @@ def class_activation_maps(
 
 
 def _weighted(e: Evidence, weights: Tensor) -> Tensor:
-    return (weights[:, None] @ e.features.flatten(2))[:, 0].unflatten(1, e.features.shape[2:])
+    return torch.unflatten(
+        (weights[:, None] @ e.features.flatten(2))[:, 0], 1, e.features.shape[2:]
+    )
 
 
 def _principal_component(features: Tensor) -> Tensor:
@@ -141,4 +143,4 @@ def _principal_component(features: Tensor) -> Tensor:
         component = vectors[..., -1] * values[:, -1:].relu().sqrt()
     agrees = (component * centred.sum(1)).sum(1, keepdim=True) >= 0
     signed = torch.where(agrees, component, -component).where(finite, torch.nan)
-    return signed.to(features.dtype).unflatten(1, features.shape[2:])
+    return torch.unflatten(signed.to(features.dtype), 1, features.shape[2:])

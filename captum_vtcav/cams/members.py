@@ -73,14 +73,20 @@ class MemberMaps:
         names = list({member: None for member in members.values() if isinstance(member, str)})
         seed = probe.removal.seed
         cams = class_activation_maps(probe.network, probe.inputs, probe.classes, names, seed)
-        maps = {}
-        dropped: list[dict[str, str]] = [{} for _ in range(len(probe.inputs))]
-        for name, member in members.items():
-            raw = (
-                cams[member]
+        return cls.of(
+            {
+                name: cams[member]
                 if isinstance(member, str)
                 else explain_with(member, probe, check=False)
-            )
+                for name, member in members.items()
+            }
+        )
+
+    @classmethod
+    def of(cls, unscaled: Mapping[str, Tensor]) -> MemberMaps:
+        maps = {}
+        dropped: list[dict[str, str]] = [{} for _ in next(iter(unscaled.values()))]
+        for name, raw in unscaled.items():
             finite = raw.flatten(1).isfinite().all(1)
             maps[name] = unit_range(raw, 1)
             maps[name][~finite] = 0
@@ -89,7 +95,7 @@ class MemberMaps:
                     "its map is constant" if finite[row] else "its map is not finite"
                 )
         for row, reasons in enumerate(dropped):
-            if len(reasons) == len(members):
+            if len(reasons) == len(maps):
                 causes = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
                 raise ValueError(f"The ensemble has no valid member for row {row} ({causes}).")
         return cls(maps, dropped)
@@ -97,13 +103,19 @@ class MemberMaps:
     def fuse(self, names: Sequence[str], fusion: Fusion, probe: Probe, images: Tensor) -> Tensor:
         """(len(images), *size) in [0, 1], before any thresholding."""
         maps = torch.stack([self.maps[name][images] for name in names], 1)
-        valid = maps.flatten(2).any(2)
-        weights = valid.to(maps.dtype)
-        if fusion.startswith("road"):
-            owners = images.repeat_interleave(len(names))
-            scores = combined(probe.confidences(maps.flatten(0, 1), "random", owners))
-            weights = road_weights(scores.view(valid.shape).to(maps), valid, fusion)
-        return unit_range((weights[:, None] @ maps.flatten(2))[:, 0], 1).view_as(maps[:, 0])
+        if not fusion.startswith("road"):
+            return weighted_sum(maps)
+        valid, owners = maps.flatten(2).any(2), images.repeat_interleave(len(names))
+        scores = combined(probe.confidences(maps.flatten(0, 1), "random", owners))
+        return weighted_sum(maps, road_weights(scores.view(valid.shape).to(maps), valid, fusion))
+
+
+def weighted_sum(maps: Tensor, weights: Tensor | None = None) -> Tensor:
+    """(N, *size) in [0, 1], from maps (N, members, *size)."""
+    weighted = (
+        maps if weights is None else maps * weights.view(*weights.shape, *[1] * (maps.ndim - 2))
+    )
+    return unit_range(weighted.sum(1), 1)
 
 
 def road_weights(scores: Tensor, valid: Tensor, fusion: Fusion) -> Tensor:

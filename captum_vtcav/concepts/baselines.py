@@ -43,7 +43,7 @@ class Integration:
             return torch.zeros(()).expand(1, *shape)
         if choice not in ("mean", "random"):
             raise ValueError(
-                f"layer_baselines is 'zero', 'mean', 'random', a number or a tensor, not {choice!r}."
+                f"layer_baselines is 'zero', 'mean', 'random' or a tensor, not {choice!r}."
             )
         mean = resize(record.mean[None], shape[1:])
         if choice == "mean":

@@ -52,7 +52,12 @@ def concept_maps(features: Tensor, cavs: Sequence[CAV]) -> Tensor:
     per_image = [index for index, cav in enumerate(cavs) if cav.normalisation == "minmax"]
     if per_image:
         maps[:, per_image] = unit_range(raw[:, per_image], 2)
-    return maps.unflatten(2, features.shape[2:])
+    return torch.unflatten(maps, 2, features.shape[2:])
+
+
+def negative_level(direction: Tensor, negative_mean: Tensor) -> float:
+    """Beta of Eq. 8, from the negatives' mean pooled features."""
+    return float(ratio(negative_mean.to(direction) @ direction, direction @ direction))
 
 
 def class_shares(change: Tensor, classes: Tensor) -> Tensor:
@@ -84,4 +89,4 @@ def channel_weights(features: Tensor, maps: Tensor, cavs: Sequence[CAV]) -> Tens
 def concept_attributions(maps: Tensor, weights: Tensor, gradients: Tensor) -> Tensor:
     """The summand of Eq. 6: (N, K, T, *grid)."""
     weighted = (weights[:, None] @ gradients.flatten(3)).transpose(1, 2)
-    return weighted.unflatten(3, maps.shape[2:]) * maps[:, :, None]
+    return torch.unflatten(weighted, 3, maps.shape[2:]) * maps[:, :, None]

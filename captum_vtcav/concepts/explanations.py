@@ -19,6 +19,12 @@ from captum_vtcav.results import Displayed, long_frame, mean_and_interval
 if TYPE_CHECKING:
     import pandas as pd
 
+REASONS = (
+    "the layer does not separate the concept from its negatives",
+    "the concept is absent",
+    "the concept is present, but does not raise this class",
+)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LocalExplanation(Displayed):
@@ -50,12 +56,7 @@ class LocalExplanation(Displayed):
     def notes(self) -> np.ndarray:
         """(N, L, K, T): why a score is zero, or an empty string."""
         conditions = ~self.separated[..., None], self.presence[..., None] == 0, self.scores == 0
-        reasons = [
-            "the layer does not separate the concept from its negatives",
-            "the concept is absent",
-            "the concept is present, but does not raise this class",
-        ]
-        return np.select([condition.numpy() for condition in conditions], reasons, "")
+        return np.select([condition.numpy() for condition in conditions], REASONS, "")
 
     def plot(self, index: int = 0, opacity: float = pictures.OPACITY) -> Plot:
         """Each concept's map across the layers, with its attribution to each class beneath."""

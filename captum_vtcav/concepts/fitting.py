@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import reduce
 from operator import add
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 import torch
 from captum.concept import Concept
@@ -15,17 +15,18 @@ from captum.concept import Concept
 from captum_vtcav.concepts.activations import Features
 from captum_vtcav.concepts.cav import CAV, SIGNIFICANCE, LayerRecord, Normalisation
 from captum_vtcav.concepts.cavset import CAVSet, check_concept_names
+from captum_vtcav.concepts.equations import negative_level
 from captum_vtcav.concepts.population import Population, Summary
 from captum_vtcav.concepts.separation import MIN_IMAGES, separation
+from captum_vtcav.images.regions import RegionImages, Regions
 from captum_vtcav.images.sources import Images, ImageSource, Reader, Transform
 from captum_vtcav.model.inputs import isolated
-from captum_vtcav.model.maps import ratio
 from captum_vtcav.model.network import Layouts, Network
 from captum_vtcav.model.twin import Layer, Model
 from captum_vtcav.results import warn
 from captum_vtcav.streaming import Shard, Stream
 
-Source = ImageSource | Concept
+Source: TypeAlias = ImageSource | Concept | Regions
 
 _FEW_EXAMPLES = 10
 
@@ -51,7 +52,7 @@ def fit_cavs(
 
     Args:
         layers: Modules or dotted names. `None` picks up to seven late layers.
-        concepts: Example images by name, or Captum `Concept`s.
+        concepts: Example images or `Regions` by name, or Captum `Concept`s.
         negatives: Images without the concept: one source for all, or one per concept name.
         transform: Turns a PIL image into the model's input. Tensors are taken as they are.
         normalisation: The statistic behind the bounds (Appendix H), or "minmax" to scale each
@@ -105,13 +106,12 @@ class Calibration:
         self._concepts[name] = {}
         for layer, (direction,) in directions.items():
             auc, p_value = separation(own.pooled(layer), other.pooled(layer))
-            level = ratio(other.mean(layer).float() @ direction, direction @ direction)
             self._concepts[name][layer] = {
                 "direction": direction,
                 "upper": float(upper[layer]),
                 "auc": auc,
                 "p_value": p_value,
-                "negative_level": float(level),
+                "negative_level": negative_level(direction, other.mean(layer)),
                 "n_examples": own.count,
                 "n_negatives": other.count,
             }
@@ -182,6 +182,8 @@ def layer_list(layers: Sequence[Layer] | Layer | None) -> list[Layer] | None:
 
 
 def open_source(source: Source, reader: Reader, label: str) -> Images:
+    if isinstance(source, Regions):
+        return RegionImages(source, reader, label)
     if isinstance(source, Concept):
         if source.data_iter is None:
             raise ValueError(f"The Captum concept {source.name!r} has no data_iter.")

@@ -99,7 +99,8 @@ class Path:
             for rows, sampled in in_chunks(len(panels), max(1, tail.rows_at_once // count), work):
                 images = panels.images[rows]
                 for column, sums in sampled.items():
-                    gained = sum(_dot(s, d[images]) for s, d in zip(sums, self._step, strict=True))
+                    pairs = zip(sums, self._step, strict=True)
+                    gained = torch.stack([_dot(s, step[images]) for s, step in pairs]).sum(0)
                     close = (gained - rise[rows, column]).abs() <= allowed[rows, 0]
                     done = pending[rows, column] & (close | ~gained.isfinite()).cpu()
                     self._add(column, images[done], [total[done] for total in sums])
@@ -132,7 +133,7 @@ class Path:
 
         for rows, found in in_chunks(len(inner), self._tail.rows_at_once, work):
             logits[inner[rows]] = found
-        scores = logits.gather(1, self._classes[images])[index].unflatten(0, (-1, 2))
+        scores = logits.gather(1, self._classes[images])[index.view(-1, 2)]
         return scores[:, 1] - scores[:, 0]
 
     def _points(self, images: Tensor, positions: Tensor) -> list[Tensor]:
@@ -163,7 +164,7 @@ def _per_row(values: Tensor, like: Tensor) -> Tensor:
 
 def _weighted(rows: Tensor, weights: Tensor) -> Tensor:
     """Sum each group of consecutive rows, with `weights` of shape (groups, rows per group)."""
-    return (rows * _per_row(weights.flatten(), rows)).unflatten(0, weights.shape).sum(1)
+    return torch.unflatten(rows * _per_row(weights.flatten(), rows), 0, weights.shape).sum(1)
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_vtcav.concepts.storage import write_atomically
 from captum_vtcav.model.fingerprint import same_weights
+from captum_vtcav.writing import write_atomically
 
 FORMAT, VERSION = "captum-vtcav-scores", 1
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ from captum_vtcav.streaming import Stream
 SAMPLE_SIZE = 500
 THUMBNAILS, THUMBNAIL_SIDE = 4, 64
 
-_MASK = "mask of "  # marks a layer's region weights among its features
+IMAGES = "the images"
+MASK = "mask of "  # marks a layer's region weights among its features
 
 
 @dataclass
@@ -77,17 +79,30 @@ class Summary:
 
 
 class Population:
-    """Reads the images once on creation. Close it to free their features."""
+    """Reads the images once on creation. Close it to free their features.
 
-    def __init__(self, network: Network, images: Images, stream: Stream, *, negative: bool) -> None:
+    Args:
+        negative: Also collect what the baselines and the fingerprint need.
+        keep: What `features` must give again in the same order, however much room it takes.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        images: Images,
+        stream: Stream,
+        *,
+        negative: bool,
+        keep: Literal["features", "images"] | None = None,
+    ) -> None:
         self._network, self._images, self._stream = network, images, stream
         self._negative = negative
-        self._store = ActivationStore(may_give_up=images.repeatable)
+        self._store = ActivationStore(may_give_up=images.repeatable and keep is None)
         own = Summary()
         try:
             for batch, features in self._run():
                 if self._store.complete:
-                    self._store.add(features)
+                    self._store.add(features | ({IMAGES: batch.images} if keep == "images" else {}))
                 own += self._summarise(batch, features)
         except BaseException:
             self.close()
@@ -96,19 +111,25 @@ class Population:
         own.fingerprints = self._program.fingerprints() if negative and own.count else {}
         self.summary = reduce(Summary.__iadd__, stream.shard.gather(own), Summary())
 
-    def median_levels(self, directions: Features, normalisation: Normalisation) -> Features:
-        """Eq. 2's bound for each of a layer's directions, (K, C)."""
+    def levels(self, directions: Features, normalisation: Normalisation) -> Features:
+        """Eq. 2's statistic of each image, (N, K), for each of a layer's directions, (K, C)."""
         levels: dict[str, list[Tensor]] = {layer: [] for layer in directions}
         for features in self.features():
             for layer, rows in levels.items():
                 raw = equations.raw_maps(features[layer], directions[layer])
-                weights = features.get(_MASK + layer)
+                weights = features.get(MASK + layer)
                 rows.append(equations.map_level(raw, normalisation, weights).cpu())
         parts = self._stream.shard.gather(levels)
-        return {
-            layer: torch.cat([rows for part in parts for rows in part[layer]]).quantile(0.5, 0)
-            for layer in directions
-        }
+        return {k: torch.cat([rows for part in parts for rows in part[k]]) for k in directions}
+
+    def median_levels(self, directions: Features, normalisation: Normalisation) -> Features:
+        return {k: v.quantile(0.5, 0) for k, v in self.levels(directions, normalisation).items()}
+
+    def pooled(self, layer: str) -> Tensor:
+        """(N, C) for all images, in order."""
+        return torch.cat(
+            [pool(precise(f[layer]), f.get(MASK + layer)).cpu() for f in self.features()]
+        )
 
     def features(self) -> Iterator[Features]:
         return iter(self._store) if self._store.complete else (f for _, f in self._run())
@@ -123,7 +144,7 @@ class Population:
                 features = {layer: result.features(layer) for layer in self._network.layers}
                 masks = None if batch.masks is None else batch.masks[rows]
                 if masks is not None:
-                    features |= {_MASK + k: _cell_weights(masks, v) for k, v in features.items()}
+                    features |= {MASK + k: cell_weights(masks, v) for k, v in features.items()}
                 yield ImageBatch(batch.images[rows], batch.positions[rows], masks), features
 
     def _summarise(self, batch: ImageBatch, features: Features) -> Summary:
@@ -131,7 +152,7 @@ class Population:
         pooled = {}
         for layer in self._network.layers:
             maps = precise(features[layer])
-            pooled[layer] = pool(maps, features.get(_MASK + layer)).cpu()
+            pooled[layer] = pool(maps, features.get(MASK + layer)).cpu()
             if not pooled[layer].isfinite().all():
                 raise ValueError(
                     f"Layer {layer!r} gives NaN or infinity for {self._images.label} "
@@ -161,7 +182,7 @@ def pool(features: Tensor, weights: Tensor | None = None) -> Tensor:
     ]
 
 
-def _cell_weights(masks: Tensor, features: Tensor) -> Tensor:
+def cell_weights(masks: Tensor, features: Tensor) -> Tensor:
     """The share of each cell that a mask covers."""
     return functional.interpolate(
         masks.to(precise(features[:1, :1])), features.shape[2:], mode="area"

@@ -82,7 +82,7 @@ class CellRelu:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         self._change = self._change.to(tensor)
-        result: Tensor = _CellRelu.apply(tensor, self._change)  # type: ignore[no-untyped-call]
+        result: Tensor = _CellRelu.apply(tensor, self._change)
         return result
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -13,9 +14,11 @@ from captum_vtcav.concepts import equations
 from captum_vtcav.concepts.baselines import Integration
 from captum_vtcav.concepts.cavset import CAVSet
 from captum_vtcav.concepts.integration import Path
+from captum_vtcav.images.sources import Images, Reader, Transform
 from captum_vtcav.model.inputs import Inputs
 from captum_vtcav.model.network import Network, Pass, Program
 from captum_vtcav.model.twin import Model
+from captum_vtcav.streaming import Stream
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,16 @@ class Scorer:
         self.program(inputs)
         return self.network.passes(inputs, resumable=resumable)
 
+    def stream(self, stream: Stream, images: Images, target: Any) -> Iterator[tuple[Pass, Tensor]]:
+        """Passes over a whole source, each with the one class for its rows, (N, 1)."""
+        for _, inputs in stream(images):
+            index = self.program(inputs).head.index(target)
+            for rows, result in self.passes(inputs):
+                yield result, torch.full((rows.stop - rows.start, 1), index)
+
+    def reader(self, transform: Transform | None) -> Reader:
+        return Reader.for_model(self.network.twin.stem, transform)
+
     def maps(self, result: Pass, layer: str) -> Tensor:
         return equations.concept_maps(result.features(layer), self.cavs.at(layer))
 
@@ -91,7 +104,7 @@ class Scorer:
         delta = integrated.flatten(2).sum(2) - path.change.gather(1, classes)
         if not delta.isfinite().all():
             raise ValueError(
-                f"The gradients at layer {layer!r} contain NaN or infinity ({tail.features.dtype}). "
+                f"The gradients at {layer!r} contain NaN or infinity ({tail.features.dtype}). "
                 "Try another of the layer_baselines, or the model in float32."
             )
         return equations.normalised_gradients(integrated, shares), delta

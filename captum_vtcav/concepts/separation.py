@@ -22,6 +22,17 @@ def separation(examples: Tensor, negatives: Tensor) -> tuple[float | None, float
     return _held_out_auc(gram, len(examples)), _p_value(gram, len(examples))
 
 
+def held_out_separation(examples: Tensor, negatives: Tensor) -> tuple[float | None, float | None]:
+    """The same two figures from one score per image, where no image helped to make the scorer."""
+    if min(len(examples), len(negatives)) < MIN_IMAGES:
+        return None, None
+    scores = torch.cat([examples, negatives]).double()
+    ranks = (scores[:, None] - scores).sign().sum(1)
+    sums = _groups(len(scores), len(examples)) @ ranks
+    auc = float(sums[0]) / (2 * len(examples) * len(negatives)) + 0.5
+    return auc, float((sums >= sums[0]).double().mean())
+
+
 def _held_out_auc(gram: Tensor, n_examples: int) -> float:
     """Each fold is projected on the difference of means of the other folds."""
     is_example = torch.arange(len(gram)) < n_examples

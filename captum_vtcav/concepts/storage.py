@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +15,7 @@ from torch import Tensor
 
 from captum_vtcav.concepts.cav import CAV, LayerRecord
 from captum_vtcav.model.layout import Layout
+from captum_vtcav.writing import write_atomically
 
 FORMAT, VERSION = "captum-vtcav-cavs", 1
 MAX_BYTES = 2**31
@@ -73,7 +72,8 @@ def load(path: Path) -> Contents:
         raise ValueError(f"The CAV file {path} is damaged: its checksum does not match.")
     contents = json.loads(description)
     concepts = contents["concepts"]
-    cavs, records = {}, {}
+    cavs: dict[tuple[str, str], CAV] = {}
+    records = {}
     for index, layer in enumerate(contents["layers"]):
         grid = layer["layout"]["grid"]
         records[layer["name"]] = LayerRecord(
@@ -84,21 +84,6 @@ def load(path: Path) -> Contents:
         column = zip(concepts, tensors[f"directions/{index}"], layer["cavs"], strict=True)
         cavs |= {(layer["name"], name): CAV(vector, **rest) for name, vector, rest in column}
     return cavs, records, {name: tensors[f"examples/{i}"] for i, name in enumerate(concepts)}
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    path = path.resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _require_size(size: int, path: Path) -> None:

@@ -62,7 +62,7 @@ class VisualTCAV:
         """
         integration = Integration(n_steps, layer_baselines, seed)
         scorer = Scorer(self.model, self.cavs.select(layers), internal_batch_size, integration)
-        cavs, reader = scorer.cavs, Reader.for_model(scorer.network.twin.stem, transform)
+        cavs, reader = scorer.cavs, scorer.reader(transform)
         batch = Inputs.of(_tensors(inputs, reader), additional_forward_args)
         head = scorer.program(batch).head
         classes = Classes(head, self.class_names)
@@ -124,7 +124,7 @@ class VisualTCAV:
             raise ValueError(f"min_presence lies between 0 and 1, not at {min_presence}.")
         integration = Integration(n_steps, layer_baselines, seed)
         scorer = Scorer(self.model, self.cavs.select(layers), internal_batch_size, integration)
-        source = Images(images, Reader.for_model(scorer.network.twin.stem, transform))
+        source = Images(images, scorer.reader(transform))
         stream = Stream(additional_forward_args, progress, Shard.of(distributed))
         entries: list[Entry] = []
         run = None

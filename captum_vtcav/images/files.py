@@ -5,11 +5,14 @@ from __future__ import annotations
 import io
 import os
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+T = TypeVar("T")
 
 MAX_PIXELS = 150_000_000
 
@@ -43,13 +46,17 @@ def portable(name: str) -> str:
 
 
 def read_image(file: Path | IO[bytes], name: str, channels: int = 3) -> Image.Image:
+    return read_with(lambda image: as_displayed(image, channels), file, name)
+
+
+def read_with(convert: Callable[[Image.Image], T], file: Path | IO[bytes], name: str) -> T:
     too_large = ValueError(f"The image {name} has more than the limit of {MAX_PIXELS:,} pixels.")
     try:
         with Image.open(file, formats=_readable_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             image.load()
-            return as_displayed(image, channels)
+            return convert(image)
     except Image.DecompressionBombError:
         raise too_large from None
     except FileNotFoundError:
@@ -57,7 +64,7 @@ def read_image(file: Path | IO[bytes], name: str, channels: int = 3) -> Image.Im
     except (OSError, SyntaxError, ValueError, EOFError, ImageCms.PyCMSError) as error:
         if error is too_large:
             raise
-        unknown = isinstance(error, Image.UnidentifiedImageError)
+        unknown = isinstance(error, UnidentifiedImageError)
         cause = f"it is not one of {', '.join(_FORMATS)}" if unknown else error
         raise ValueError(f"Cannot read the image {name}: {cause}.") from error
 
@@ -118,3 +125,38 @@ def _is_image(file: Path) -> bool:
 
 def _reraise(error: OSError) -> None:
     raise error
+
+
+class FileIndex:
+    """Finds a folder's images by name, whatever the letter case, slashes or suffix."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, list[Path]] = {}
+        for file in list_images(folder):
+            relative = portable(file.relative_to(folder).as_posix())
+            for key in {
+                *_spellings(relative),
+                *("/" + name for name in _spellings(relative.rpartition("/")[2])),
+            }:
+                self._files.setdefault(key, []).append(file)
+
+    def matches(self, name: str) -> list[Path]:
+        """By the whole path under the folder if possible, and else by the file's name alone."""
+        wanted = portable(name.strip().replace("\\", "/").removeprefix("./"))
+        keys = *_spellings(wanted), *("/" + base for base in _spellings(wanted.rpartition("/")[2]))
+        found = next((self._files[key] for key in keys if key in self._files), [])
+        return [file for file in found if file.name == Path(name).name] or found
+
+    def find(self, name: str, kind: str = "image") -> Path:
+        found = self.matches(name)
+        if not found:
+            raise FileNotFoundError(f"There is no {kind} for {name!r} in {self._folder}.")
+        if len(found) > 1:
+            raise ValueError(f"The {kind} for {name!r} could be {found[0]} or {found[1]}.")
+        return found[0]
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    stem, suffix = os.path.splitext(name)
+    return name, stem if suffix in _SUFFIXES else name

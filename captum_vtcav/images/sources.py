@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,8 @@ ImageSource = str | os.PathLike[str] | Tensor | Image.Image | Dataset[Any] | Ite
 Transform = Callable[[Image.Image], Any]
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x")
-_BATCH_BYTES = 32 * 2**20
-_BATCH_ROWS = 256
+_BATCH_BYTES = 256 * 2**20
+_CPU_ROWS, _GPU_ROWS = 20, 256
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Reader:
     rank: int = 2
     """The number of spatial axes, which tells one image from a batch."""
     threads: int = 0
+    batch_rows: int = _CPU_ROWS
 
     @classmethod
     def for_model(
@@ -43,25 +44,35 @@ class Reader:
     ) -> Reader:
         if stem is None:
             return cls(transform)
-        # On a CPU, decoding threads would only take cores from the model.
-        threads = 0 if stem.weight.device.type == "cpu" else min(16, os.cpu_count() or 1)
-        return cls(transform, stem.in_channels, len(stem.kernel_size), threads)
+        reader = cls(transform, stem.in_channels, len(stem.kernel_size))
+        if stem.weight.device.type == "cpu":  # decoding threads would take cores from the model
+            return reader
+        return replace(reader, threads=min(16, os.cpu_count() or 1), batch_rows=_GPU_ROWS)
 
     def __call__(self, item: Any, name: str, is_batch: bool | None = None) -> Tensor:
         """A batch, of one image unless the item held several."""
+        picture = self.decode(item)
+        if picture is not None:
+            return self.prepare(picture, name)
+        return self._as_batch(_image_of(item), name, is_batch)
+
+    def decode(self, item: Any) -> Image.Image | None:
+        """The picture of a file or PIL image; None for what is a tensor already."""
         item = _image_of(item)
-        if isinstance(item, str | os.PathLike | Image.Image):
-            if self.transform is None:
-                raise ValueError(
-                    f"{name} needs a `transform` that turns a PIL image into the model's input. "
-                    "Preprocessing is never guessed."
-                )
-            picture = (
-                as_displayed(item, self.channels)
-                if isinstance(item, Image.Image)
-                else read_image(Path(item), str(item), self.channels)
+        if isinstance(item, Image.Image):
+            return as_displayed(item, self.channels)
+        is_file = isinstance(item, str | os.PathLike)
+        return read_image(Path(item), str(item), self.channels) if is_file else None
+
+    def prepare(self, picture: Image.Image, name: str) -> Tensor:
+        if self.transform is None:
+            raise ValueError(
+                f"{name} needs a `transform` that turns a PIL image into the model's input. "
+                "Preprocessing is never guessed."
             )
-            item, is_batch = _image_of(self.transform(picture)), None
+        return self._as_batch(_image_of(self.transform(picture)), name, None)
+
+    def _as_batch(self, item: Any, name: str, is_batch: bool | None) -> Tensor:
         if isinstance(item, np.ndarray):
             item = torch.tensor(np.ascontiguousarray(item))
         if not isinstance(item, Tensor) or not item.is_floating_point():
@@ -106,7 +117,7 @@ class Images:
             )
         if isinstance(items, Sequence) and any(self._is_tensor_batch(item) for item in items):
             items = [row for item in items for row in reader(item, label)]
-        self._items = items
+        self.items = items
         self.indexable = (
             isinstance(items, Sized)
             and isinstance(items, Sequence | Tensor | np.ndarray | Dataset)
@@ -118,17 +129,21 @@ class Images:
         if self.count == 0:
             raise self._empty()
 
+    @property
+    def is_folder(self) -> bool:
+        return self._root is not None and self._root.is_dir()
+
     def name(self, index: int) -> str:
-        item = self._items[index] if isinstance(self._items, Sequence) else None
+        item = self.items[index] if isinstance(self.items, Sequence) else None
         if not isinstance(item, str | os.PathLike):
             return f"image {index}"
-        if self._root is None or not self._root.is_dir():
+        if self._root is None or not self.is_folder:
             return os.fspath(item)
         return Path(item).relative_to(self._root).as_posix()
 
     def read(self, index: int) -> Tensor:
         """One image of an indexable source, as a batch of one."""
-        return self._read(index, self._items[index])
+        return self._read(index, self.items[index])
 
     def batches(self, keep: Callable[[int], bool] | None = None) -> Iterator[ImageBatch]:
         """Batches of equally sized images, in order. `keep` chooses by position."""
@@ -137,8 +152,10 @@ class Images:
             rows = self._rows(keep or (lambda _: True))
             for _, run in groupby(rows, lambda row: row[1].shape):
                 for first in run:
-                    room = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(first[1].nbytes, 1)))
-                    positions, images = zip(first, *islice(run, room - 1), strict=True)
+                    room = max(
+                        1, min(self.reader.batch_rows, _BATCH_BYTES // max(first[1].nbytes, 1))
+                    )
+                    positions, images = zip(first, *islice(run, room - 1), strict=True)  # noqa: B031
                     yield ImageBatch(torch.stack(images), list(positions))
 
     def _rows(self, keep: Callable[[int], bool]) -> Iterator[tuple[int, Tensor]]:
@@ -148,7 +165,7 @@ class Images:
                 yield index, batch[0]
             return
         position = 0
-        for item in self._items:
+        for item in self.items:
             for image in self._read(position, item):
                 if keep(position):
                     yield position, image
@@ -157,13 +174,13 @@ class Images:
             raise self._empty()
 
     def _read_ahead(self, indices: list[int]) -> Iterator[Tensor]:
-        if not self.reader.threads or not isinstance(self._items, Sequence):
+        if not self.reader.threads or not isinstance(self.items, Sequence):
             yield from map(self.read, indices)
             return
         with ThreadPoolExecutor(self.reader.threads) as pool:
             ready: Iterator[Tensor] = iter(())
-            for start in range(0, len(indices), _BATCH_ROWS):
-                upcoming = pool.map(self.read, indices[start : start + _BATCH_ROWS])
+            for start in range(0, len(indices), self.reader.batch_rows):
+                upcoming = pool.map(self.read, indices[start : start + self.reader.batch_rows])
                 yield from ready
                 ready = upcoming
             yield from ready
@@ -181,7 +198,7 @@ class Images:
 
 def digest(image: Tensor) -> int:
     """Tells images apart by their values."""
-    data = image.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    data = image.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
     middle = len(data) // 2
     return zlib.crc32(data[:middle]) << 32 | zlib.crc32(data[middle:], 1)
 

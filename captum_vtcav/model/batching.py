@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,9 @@ T = TypeVar("T")
 _CPU_TENSOR_BYTES = 16 * 2**20
 _CPU_GRAPH_BYTES = 768 * 2**20
 _CPU_ROWS, _GPU_ROWS = 64, 1024
+
+before_chunk: ContextVar[Callable[[], None]] = ContextVar("before_chunk", default=lambda: None)
+"""A thread cannot be interrupted, so it cancels its own work by raising from here."""
 
 
 def check_batch_size(size: int | None) -> None:
@@ -37,6 +41,7 @@ def in_chunks(
 ) -> Iterator[tuple[slice, T]]:
     """Do `work` on slices of at most `size` rows, halving that if the device runs out of memory."""
     while start < total:
+        before_chunk.get()()
         chunks_left = -((start - total) // size)
         rows = slice(start, start - (start - total) // chunks_left)  # equal chunks, no runt
         try:

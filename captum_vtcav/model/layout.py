@@ -43,7 +43,7 @@ class Grid:
 
     def features(self, output: Tensor) -> Tensor:
         patches = self._positions(output).narrow(2, self.first_token, math.prod(self.shape))
-        return patches.unflatten(2, self.shape)
+        return torch.unflatten(patches, 2, self.shape)
 
     def output(self, features: Tensor, shape: Sequence[int], original: Tensor | None) -> Tensor:
         """The inverse of `features`. Tokens that are not patches come from `original`."""
@@ -63,7 +63,7 @@ class Grid:
 
 
 def infer_grid(value: Value, earlier: Sequence[Op], image: tuple[int, ...], hint: Layout) -> Grid:
-    """`value` was recorded for one image of spatial size `image`, after the `earlier` operations."""
+    """`value` was recorded for one image of spatial size `image`, after the `earlier` ops."""
     shape, axis = value.shape, value.channel_axis
     if len(shape) == 3 and shape[0] > 1 and shape[1] == 1:  # tokens first, then the batch
         shape, axis = (1, shape[0], shape[2]), 2

@@ -12,6 +12,7 @@ from torch import Tensor
 from captum_vtcav.model import operations
 from captum_vtcav.model.batching import check_batch_size, in_chunks, rows_at_once
 from captum_vtcav.model.fingerprint import fingerprint
+from captum_vtcav.model.gradients import gradients
 from captum_vtcav.model.inputs import Inputs, TensorOrTuple, isolated
 from captum_vtcav.model.layers import Site, default_layers, locate, patches_unread, usable_sites
 from captum_vtcav.model.layout import Layout
@@ -222,6 +223,14 @@ class Tail:
 
     def __call__(self, features: Tensor, images: Tensor) -> Tensor:
         return self.finish(self.enter(features, images), images)
+
+    def gradient(self, classes: Tensor) -> Tensor:
+        """Of each image's logit for its class, at its features."""
+        features = self.features.detach().requires_grad_()
+        with torch.enable_grad():
+            logits = self(features, torch.arange(len(features)))
+            chosen = logits.gather(1, classes[:, None].to(logits.device))
+        return gradients([chosen], [features])[0]
 
     def enter(self, features: Tensor, images: Tensor) -> list[Tensor]:
         value, grid = self._site.value, self._site.grid

@@ -127,7 +127,7 @@ def channel_axis(op: Op, output: Value) -> int | None:
         order = [dim % rank for dim in leaves((op.args, op.kwargs), int)]
         return order.index(axis)
     if op.name == "transpose":
-        first, second = (dim % rank for dim in leaves((op.args, op.kwargs), int))
+        first, second = (int(dim) % rank for dim in leaves((op.args, op.kwargs), int))
         return {first: second, second: first}.get(axis, axis)
     if source.shape == output.shape or (op.name in ("cat", "concat", "pad") and rank == before):
         others = {v.channel_axis for v in op.inputs if v.shape == source.shape} - {axis, None}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -50,9 +51,13 @@ def plain(text: object, width: int | None = None, lines: int = 2) -> str:
     return text.replace("$", r"\$")
 
 
-def layer_label(name: str, width: int = 22) -> str:
+def ending(name: str, width: int) -> str:
     """The end of a long dotted name is the part that tells layers apart."""
-    return plain(name if len(name) <= width else "…" + name[1 - width :])
+    return name if len(name) <= width else "…" + name[1 - width :]
+
+
+def layer_label(name: str) -> str:
+    return plain(ending(name, 22))
 
 
 def colour(index: int) -> ColorType:
@@ -75,10 +80,10 @@ def fixed_colour_bar(figure: Figure, axes: Axes, label: str) -> None:
 
 
 def legend(
-    axes: Axes, handles: Sequence[object], labels: Sequence[str], title: str | None = None
+    axes: Axes, handles: Sequence[Any], labels: Sequence[str], title: str | None = None
 ) -> None:
     axes.legend(
-        handles,  # type: ignore[arg-type]
+        handles,
         [plain(label, 28) for label in labels],
         title=title,
         frameon=False,

@@ -31,7 +31,7 @@ def local_figure(
     concepts: Sequence[str],
     classes: Sequence[str],
 ) -> Plot:
-    """A row per concept and a column per layer. `overlays` is [layer][concept], scores (L, K, T)."""
+    """A row per concept, a column per layer. `overlays` is [layer][concept], scores (L, K, T)."""
     tall = _CELL * min(picture.shape[0] / picture.shape[1], 1.5)
     row_height = _HEADING + tall + 0.05 + _BAR * len(classes) + _MARGIN
     width = _MARGIN + (len(layers) + 1) * (_CELL + _GAP) + 0.75
@@ -76,19 +76,30 @@ def global_figure(
 ) -> Plot:
     """Bars side by side, never stacked: concept scores do not add up. `mean` is (L, K)."""
     figure, axes = chart(min(max(7.5, 3 + 0.16 * mean.size), 20))
-    width = 0.8 / len(concepts)
-    handles: list[object] = [
+    bars = layer_bars(axes, mean, interval, layers, room=60)
+    axes.set(ylabel="mean concept attribution", ylim=(0, max(0.05, 1.05 * float(interval.max()))))
+    axes.set_title(plain(title, 70), fontsize=11)
+    legend(axes, bars, concepts)
+    return figure
+
+
+def layer_bars(
+    axes: Axes, values: Floats, interval: Floats | None, layers: Sequence[str], room: int
+) -> list[object]:
+    """A group of bars per layer. Names are slanted if they need more than `room` characters."""
+    width = 0.8 / values.shape[1]
+    bars: list[object] = [
         axes.bar(
             np.arange(len(layers)) + (index + 0.5) * width - 0.4,
-            mean[:, index],
+            column,
             width,
-            yerr=np.abs(interval[:, index].T - mean[:, index]),
+            yerr=None if interval is None else np.abs(interval[:, index].T - column),
             color=colour(index),
             error_kw={"elinewidth": 0.9, "capsize": 1.5, "ecolor": "0.2"},
         )
-        for index in range(len(concepts))
+        for index, column in enumerate(values.T)
     ]
-    slanted = len(layers) * max(map(len, layers)) > 60
+    slanted = len(layers) * max(map(len, layers)) > room
     axes.set_xticks(
         range(len(layers)),
         [layer_label(layer) for layer in layers],
@@ -96,7 +107,4 @@ def global_figure(
         ha="right" if slanted else "center",
         fontsize=9,
     )
-    axes.set(ylabel="mean concept attribution", ylim=(0, max(0.05, 1.05 * float(interval.max()))))
-    axes.set_title(plain(title, 70), fontsize=11)
-    legend(axes, handles, list(concepts))
-    return figure
+    return bars

@@ -28,12 +28,16 @@ _SIGNAL_CANVAS = 224, 336
 _SLICES = 4
 
 
-def picture(image: Tensor, transform: Any = None) -> Pixels:
-    """(H, W, 3) in natural colours, showing exactly the pixels of `image`, (C, *size)."""
+def picture(image: Tensor, transform: Any = None, original: Tensor | None = None) -> Pixels:
+    """(H, W, 3) in natural colours, showing exactly the pixels of `image`, (C, *size).
+
+    An image that was altered or cropped takes its colours from the `original`.
+    """
     image = image.detach().float().cpu()
     if image.ndim == 2:
         return _traces(image)
-    image = _natural(image[:3] if len(image) >= 3 else image.mean(0, keepdim=True), transform)
+    mean, std = _standardisation(_colours(image if original is None else original), transform)
+    image = (_colours(image) * std + mean).clamp(0, 1)
     flat = _montage(image) if image.ndim == 4 else image
     return (flat.expand(3, -1, -1).permute(1, 2, 0) * 255).round().byte().contiguous().numpy()
 
@@ -61,14 +65,20 @@ def thumbnail(pixels: Pixels, side: int) -> Pixels:
     return np.array(image.resize((side, side), box=(left, top, left + edge, top + edge)))
 
 
-def _natural(image: Tensor, transform: Any) -> Tensor:
-    """Undo the transform's normalisation, or the usual one that brings back 8-bit values."""
+def _colours(image: Tensor) -> Tensor:
+    image = image.detach().float().cpu()
+    return image[:3] if len(image) >= 3 else image.mean(0, keepdim=True)
+
+
+def _standardisation(image: Tensor, transform: Any) -> tuple[Tensor, Tensor]:
+    """The transform's, or the usual one that brings back 8-bit values, or else the full range."""
     declared = [
         (step.mean, step.std)
         for step in getattr(transform, "transforms", [transform])
         if hasattr(step, "mean") and hasattr(step, "std")
     ]
-    best, best_misfit = None, float("inf")
+    stretch = 1 / (image.max() - image.min()).clamp_min(1e-12)
+    best, best_misfit = (-image.min() * stretch, stretch), float("inf")
     for mean, std in [*declared, *_STANDARDISATIONS]:
         shape = -1, *[1] * (image.ndim - 1)
         mean, std = (torch.as_tensor(part).float().view(shape) for part in (mean, std))
@@ -79,10 +89,8 @@ def _natural(image: Tensor, transform: Any) -> Tensor:
             continue
         misfit = float(((restored * 255 + 0.5).frac() - 0.5).abs().mean())
         if misfit < best_misfit - 0.05:
-            best, best_misfit = restored, misfit
-    if best is None:
-        best = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
-    return best.clamp(0, 1)
+            best, best_misfit = (mean, std), misfit
+    return best
 
 
 def _montage(volume: Tensor) -> Tensor:

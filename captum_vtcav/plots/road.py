@@ -25,11 +25,9 @@ def threshold_figure(
     top_k: Sequence[float],
     curves: Mapping[str, Floats],
     control: str | None = None,
-    marked: float | None = None,
-    size: tuple[float, float] = (8, 4),
 ) -> Plot:
-    """The first curve is the subject. Each curve's best k has a dot, and `marked` has a line."""
-    figure, axes = chart(*size)
+    """The first curve is the subject. Each curve's best k has a dot."""
+    figure, axes = chart(8, 4)
     positions = k_axis(axes, top_k)
     joined = len(top_k) - int(positions[-1] != top_k[-1])
     lines = []
@@ -43,8 +41,6 @@ def threshold_figure(
         )
         axes.plot(positions[joined:], curve[joined:], "_", color=shade, mew=width, ms=12)
         axes.plot(positions[curve.argmax()], curve.max(), "o", color=shade, ms=5, zorder=layer)
-    if marked is not None:
-        axes.axvline(positions[list(top_k).index(marked)], color=colour(3), lw=1)
     axes.set_ylabel("ROAD, ties together")
     legend(axes, lines, list(curves))
     return figure

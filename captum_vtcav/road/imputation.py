@@ -10,7 +10,8 @@ one tensor, and an independent system.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -19,9 +20,10 @@ from torch.nn import functional
 from captum_vtcav.model.inputs import precise
 from captum_vtcav.model.maps import ratio
 
-TOLERANCE = 2e-4
+TOLERANCE = 3e-4
 
 _MAX_ITERATIONS = 300
+_SPARSE = 0.02
 _DAMPING = 4 / 3  # cuts every frequency that a coarser grid cannot show to a third or less
 _COARSE_GAIN = 4  # the stencil scales with the square of the cell size
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**26
@@ -33,9 +35,8 @@ def impute(images: Tensor, removed: Tensor, tolerance: float = TOLERANCE) -> Ten
     Iteration ends once the estimated error of every pixel is below `tolerance`, in the image's
     own units, or in standard deviations of its channel where that is stricter.
     """
-    if images.ndim == 3:  # one row of pixels; long gaps in it are beyond float32
-        filled = impute(images[:, :, None].double(), removed[:, None], tolerance)
-        return filled[:, :, 0].to(precise(images).dtype)
+    if images.ndim == 3:  # a signal is one row of pixels
+        return impute(images[:, :, None], removed[:, None], tolerance)[:, :, 0]
     images = precise(images)
     result = images.masked_fill(removed[:, None], 0)
     flat = removed.flatten(1)
@@ -51,20 +52,29 @@ def _solve(images: Tensor, removed: Tensor, tolerance: float) -> Tensor:
     known = _packed(images)
     grid = _Grid(_packed(removed[:, None].expand_as(images).to(images.dtype)))
     kept = 1 - grid.unknown
-    mean = _dot(known, kept) / _per_channel(torch.sum, kept)
+    count = _per_channel(torch.sum, kept)
+    mean = _dot(known, kept) / count
     solution = torch.lerp(known, mean, grid.unknown)
     planes = images.flatten(2)
     attainable = 8 * torch.finfo(images.dtype).eps * planes.abs().amax(2)
-    limit = torch.maximum(tolerance * planes.std(2).clamp_max(1), attainable).view_as(mean)
+    # Coarse grids take a lone kept pixel for a block, and so underestimate the error around it.
+    caution = torch.where(count < _SPARSE * planes.shape[2], 0.1, 1).view_as(attainable)
+    limit = torch.maximum(caution * tolerance * planes.std(2).clamp_max(1), attainable).view_as(
+        mean
+    )
 
-    residual = grid.apply(solution - mean).neg_()
+    residual, verified = grid.residual(solution), True
     direction, energy = torch.zeros_like(known), torch.zeros_like(mean)
     for _ in range(_MAX_ITERATIONS):
         error = grid.estimate(residual)
         active = _per_channel(torch.amax, error.abs()) > limit
         if not active.any():
-            return solution.add_(error).reshape(images.shape)
-        previous, energy = energy, _dot(residual, error)
+            if verified:
+                return solution.reshape(images.shape)
+            # The updated residual drifts from the true one where few pixels hold a large hole.
+            residual, verified, energy = grid.residual(solution), True, torch.zeros_like(mean)
+            continue
+        previous, energy, verified = energy, _dot(residual, error), False
         direction = error.addcmul_(direction, ratio(energy, previous))
         response = grid.apply(direction)
         # A channel that is done stays put, so that no mask depends on its company.
@@ -84,6 +94,10 @@ def _per_channel(reduce: Callable[..., Tensor], vector: Tensor) -> Tensor:
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
     return _per_channel(torch.sum, first * second)
+
+
+def _window(spatial: Iterable[slice]) -> tuple[slice, ...]:
+    return slice(None), slice(None), *spatial
 
 
 def _packed(images: Tensor) -> Tensor:
@@ -115,6 +129,19 @@ class _Grid:
     def apply(self, vector: Tensor) -> Tensor:
         return self._blur(vector).addcmul_(self._weight, vector, value=-1).mul_(self.unknown).neg_()
 
+    def residual(self, solution: Tensor) -> Tensor:
+        """S u - n u, summed from differences between neighbours, which round far less."""
+        total = torch.zeros_like(solution)
+        parts = {-1: slice(1, None), 0: slice(None), 1: slice(None, -1)}
+        for offset in product(parts, repeat=self._rank):
+            if offset > (0,) * self._rank:
+                here, there = (_window(parts[sign * step] for step in offset) for sign in (1, -1))
+                difference = solution[there] - solution[here]
+                weight = 0.5 ** (self._rank + sum(map(abs, offset)))
+                total[here].add_(difference, alpha=weight)
+                total[there].sub_(difference, alpha=weight)
+        return total.mul_(self.unknown)
+
     def estimate(self, residual: Tensor) -> Tensor:
         """One V-cycle: smooth, correct on the coarser grid, smooth again."""
         error = residual * self._gain
@@ -122,7 +149,7 @@ class _Grid:
             left = self._shrink(self._blur(error).add_(residual, alpha=1 - _DAMPING))
             correction = self._coarser.estimate(left.mul_(self._coarser.unknown))
             grown = functional.interpolate(correction, scale_factor=self._window)
-            error.add_(grown[(..., *map(slice, error.shape[2:]))], alpha=_COARSE_GAIN)
+            error.add_(grown[_window(map(slice, error.shape[2:]))], alpha=_COARSE_GAIN)
         return self._blur(error).add_(residual).mul_(self._gain).add_(error, alpha=1 - _DAMPING)
 
     def _blur(self, vector: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def removal_masks(maps: Tensor, percentiles: Sequence[float], ties: Ties, seed: 
         counts = [_count_at_or_beyond(share, flat.shape[1]) for share in percentiles]
         most = flat[:, None] >= ordered[:, [-count for count in counts], None]
         least = flat[:, None] <= ordered[:, [count - 1 for count in counts], None]
-        return torch.stack([most, least], 1).unflatten(3, maps.shape[1:])
+        return torch.unflatten(torch.stack([most, least], 1), 3, maps.shape[1:])
     shuffle = torch.randperm(flat.shape[1], generator=torch.Generator().manual_seed(seed))
     shuffle = shuffle.to(flat.device)
     shuffled = flat[:, shuffle]
@@ -34,15 +34,15 @@ def removal_masks(maps: Tensor, percentiles: Sequence[float], ties: Ties, seed: 
     places = torch.arange(flat.shape[1], device=flat.device).expand_as(order)
     ranks = torch.empty_like(order).scatter_(2, order, places)
     limits = ranks.new_tensor([round(share * flat.shape[1] / 100) for share in percentiles])
-    return (ranks[:, :, None] < limits[:, None]).unflatten(3, maps.shape[1:])
+    return torch.unflatten((ranks[:, :, None] < limits[:, None]), 3, maps.shape[1:])
 
 
 def keep_top(maps: Tensor, top_k: Sequence[float]) -> Tensor:
-    """(M, len(top_k), *size): each map in [0, 1], zero outside its top k per cent and their ties."""
+    """(M, len(top_k), *size): maps in [0, 1], zero outside their top k per cent and its ties."""
     flat = maps.flatten(1)
     counts = [_count_at_or_beyond(share, flat.shape[1]) for share in top_k]
     thresholds = flat.sort(1).values[:, [-count for count in counts], None]
-    return (flat[:, None] * (flat[:, None] >= thresholds)).unflatten(2, maps.shape[1:])
+    return torch.unflatten((flat[:, None] * (flat[:, None] >= thresholds)), 2, maps.shape[1:])
 
 
 def _count_at_or_beyond(share: float, total: int) -> int:

@@ -1,4 +1,4 @@
-"""MetaCAM's adaptive thresholding: keep the top k per cent of a map, for the k with the best ROAD."""
+"""MetaCAM's adaptive thresholding: keep a map's top k per cent, for the k with the best ROAD."""
 
 from __future__ import annotations
 
