@@ -1,1 +1,5 @@
 """The notebook dashboard."""
+
+from captum_vtcav.widgets.dashboard import Dashboard
+
+__all__ = ["Dashboard"]
