@@ -97,7 +97,7 @@ def build(name):
 
 def as_grid(output, shape):
     """A view of one image's output as (C, h, w), found from the shape that list_layers reports."""
-    channels, height, width = shape
+    _, height, width = shape
     if output.ndim == 3:
         return output[0, -height * width :].T.unflatten(1, (height, width))
     return output[0] if output.shape[1:] == shape else output[0].permute(2, 0, 1)

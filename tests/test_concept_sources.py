@@ -140,6 +140,8 @@ def test_celebas_own_list_feeds_fit_cavs(model, folder, tmp_path):
         (CLEAN + "0.png,0,0,3\n", None, "both with and without 'Hat'"),
         (CLEAN.replace("Hat", "Hüt"), None, "CSV UTF-8"),
         ("", None, "no header"),
+        (CLEAN.replace("age\n", "age\nname,flag,flag too,years\n"), None, "two header rows"),
+        (CLEAN.replace(",0,", ",(1),"), None, r"'\(1\)' for"),
     ],
 )
 def test_bad_labels_are_named(folder, tmp_path, text, columns, message):

@@ -131,6 +131,19 @@ def test_callables_and_wrappers_in_train_mode(wrap, model, x, expected):
     assert model.first.bn1.training
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_can_be_scored_but_has_no_layers(model, x):
+    scripted, maps = torch.jit.trace(model, x), toys.noise(3, (16, 16))
+    close(vt.ROADMetric(scripted).score(x, maps, 1), vt.ROADMetric(model).score(x, maps, 1))
+    with pytest.raises(ValueError, match="TorchScript"):
+        vt.ClassActivationMap(scripted, "first").attribute(x, 1)
+
+
+def test_a_missing_batch_axis_is_pointed_out(model, x):
+    with pytest.raises(RuntimeError, match="have a batch axis"):
+        vt.ClassActivationMap(model, "first").attribute(x[0], 1)
+
+
 def test_wrapper_prefixes_may_be_in_layer_names(model, cavs, x, expected):
     close(vt.ConceptMap(nn.DataParallel(model), "module.first", cavs).attribute(x), expected[0])
 

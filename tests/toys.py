@@ -65,7 +65,10 @@ def net(seed=0, **options):
 def colour_model():
     """Features are the colours themselves; class 0 counts red, and class 1 half of green."""
     model = nn.Sequential(
-        nn.Conv2d(3, 3, 1, bias=False), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)
+        nn.Conv2d(3, 3, 1, bias=False),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(3, 2, bias=False),
     )
     model[0].weight.data = torch.eye(3).view(3, 3, 1, 1)
     model[3].weight.data = torch.tensor([[1.0, 0, 0], [0, 0.5, 0]])

@@ -92,5 +92,6 @@ class Worker:
             return self.task
 
     def _stop_if_abandoned(self) -> None:
-        if self._abandon:
+        self.cancelled |= not threading.main_thread().is_alive()  # do not hold up Python's exit
+        if self._abandon or self.cancelled:
             raise _Cancelled

@@ -77,7 +77,7 @@ class Path:
                 self._add(column, row_images, sums)
 
     def _adapt(self, panels: Panels, wanted: Tensor) -> None:
-        """Halve each panel until its gradients add up to the change of the logit across it.
+        """Split each panel until its gradients add up to the change of the logit across it.
 
         An image and class is judged alone, so its result does not depend on its company.
         """
@@ -106,7 +106,7 @@ class Path:
                     self._add(column, images[done], [total[done] for total in sums])
                     pending[rows, column] &= ~done
             again = pending.any(1)
-            panels, pending = panels[again].halves(), pending[again].repeat_interleave(2, 0)
+            panels, pending = panels[again].split(), pending[again].repeat_interleave(2, 0)
 
     def _sample(self, panels: Panels, count: int, pending: Tensor) -> _Sampled:
         midpoints, widths = panels.cells(count)

@@ -12,6 +12,7 @@ from torch import Tensor
 FIRST_PANELS = 3
 MAX_SPLITS = 12
 
+_NEAR_ZERO, _ZOOM = 0.1, 8
 _EFFORT = 7
 _POINTS = 4, 16  # per panel
 _CHEAP_MACS = 5e8
@@ -40,17 +41,29 @@ class Panels:
     def __getitem__(self, index: slice | Tensor) -> Panels:
         return Panels(self.images[index], self.roots[index])
 
-    def halves(self) -> Panels:
+    def split(self) -> Panels:
+        """In halves. Only a normalisation's jump lies very near 0, and is closed in on faster."""
         low, high = self.roots.T
-        middle = (low + high) / 2
+        middle = torch.where(self._logarithmic, (low * high).sqrt(), (low + high) / 2)
+        middle = torch.where((low == 0) & (high < _NEAR_ZERO), high / _ZOOM, middle)
         roots = torch.stack([low, middle, middle, high], 1).view(-1, 2)
         return Panels(self.images.repeat_interleave(2), roots)
 
     def cells(self, count: int) -> tuple[Tensor, Tensor]:
-        """The midpoints and widths, each (panels, count)."""
+        """The midpoints and weights, each (panels, count)."""
         steps = torch.linspace(0, 1, count + 1, dtype=torch.float64)
-        edges = torch.lerp(self.roots[:, :1], self.roots[:, 1:], steps).square()
-        return (edges[:, 1:] + edges[:, :-1]) / 2, edges.diff()
+        low, high = self.roots[:, :1], self.roots[:, 1:]
+        edges = torch.lerp(low, high, steps).square()
+        logs = 2 * torch.lerp(low.log(), high.log(), steps)
+        centres, wide = ((logs[:, 1:] + logs[:, :-1]) / 2).exp(), self._logarithmic[:, None]
+        midpoints = torch.where(wide, centres, (edges[:, 1:] + edges[:, :-1]) / 2)
+        return midpoints, torch.where(wide, centres * logs.diff(), edges.diff())
+
+    @property
+    def _logarithmic(self) -> Tensor:
+        """Past that jump the gradient falls as 1 / position, for which such cells are exact."""
+        low, high = self.roots.T
+        return (low > 0) & (high > 2.5 * low)
 
 
 def points_per_panel(tail_macs: int, model_macs: int) -> int:

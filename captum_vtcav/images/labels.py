@@ -95,6 +95,8 @@ def _read_table(path: Path, encoding: str) -> pd.DataFrame:
         raise ValueError(f"{path} has no header followed by rows of 0/1, -1/1 or true/false.")
     header = lines[first - 1]
     separator = max(_SEPARATORS, key=re.sub(r'"[^"]*"', "", header).count)
+    if first > 1 and separator in header and len(_cells(lines[first - 2])) >= len(_cells(header)):
+        raise ValueError(f"{path} has two header rows: {lines[first - 2]!r} and {header!r}.")
     try:
         names, rows = (
             pd.read_csv(
@@ -122,29 +124,37 @@ def _read_table(path: Path, encoding: str) -> pd.DataFrame:
     return pd.DataFrame({title: rows[title].str.strip() for title in rows})
 
 
-def _holds_flags(line: str) -> bool:
+def _cells(line: str) -> list[str]:
     separators = _SEPARATORS if any(mark in line for mark in _SEPARATORS) else " "
     cells = [cell.strip(' "') for cell in re.split(f"[{re.escape(separators)}]", line)]
-    cells = [cell for cell in cells if cell]
+    return [cell for cell in cells if cell]
+
+
+def _holds_flags(line: str) -> bool:
+    cells = _cells(line)
     return len(cells) > 1 and any(_flag(cell) is not None for cell in cells)
 
 
 def _flag(cell: str) -> int | None:
     plain = cell.casefold().replace("\N{MINUS SIGN}", "-").removeprefix("+")
-    return _FLAGS.get(re.sub(r"[.,]0+$", "", plain))
+    return _FLAGS.get(re.sub(r"([.,]0+)?(e[+-]?0+)?$", "", plain, count=1))
 
 
 def _flags_of(cells: pd.Series[str]) -> pd.Series[float]:
     return cells.map({cell: _flag(cell) for cell in cells.unique()}).astype(float)
 
 
+def _is_attribute(cells: pd.Series[str]) -> bool:
+    """Also if some cells are spelt otherwise, so that they raise and the column is not lost."""
+    filled = cells[cells != ""]
+    known = _flags_of(filled).notna()
+    return bool(known.mean() > 0.5 or (known.any() and filled.nunique() == 2))
+
+
 def _attribute_columns(rows: pd.DataFrame, wanted: Sequence[str] | None, path: Path) -> list[str]:
     titles = [title for title in rows.columns if not title.startswith(_FILES)]
     if wanted is None:
-        shares = {
-            title: _flags_of(rows[title][rows[title] != ""]).notna().mean() for title in titles
-        }
-        if attributes := [title for title in titles if shares[title] > 0.5]:
+        if attributes := [title for title in titles if _is_attribute(rows[title])]:
             return attributes
         raise ValueError(f"{path} has no column of 0/1, -1/1 or true/false among {titles}.")
     known = {title.casefold(): title for title in titles} | {title: title for title in titles}

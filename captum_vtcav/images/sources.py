@@ -147,8 +147,8 @@ class Images:
 
     def batches(self, keep: Callable[[int], bool] | None = None) -> Iterator[ImageBatch]:
         """Batches of equally sized images, in order. `keep` chooses by position."""
-        # Loaders and augmentations draw from the global generator, which is the user's.
-        with torch.random.fork_rng(devices=[]):
+        # Every loader draws from the global generator, which is the user's.
+        with torch.random.fork_rng(devices=[], enabled=isinstance(self.items, DataLoader)):
             rows = self._rows(keep or (lambda _: True))
             for _, run in groupby(rows, lambda row: row[1].shape):
                 for first in run:

@@ -8,12 +8,14 @@ from typing import TypeVar
 
 import torch
 
+from captum_vtcav.model.operations import weight_bytes
 from captum_vtcav.model.tape import Op
 
 T = TypeVar("T")
 
 # On a CPU, larger tensors fall out of the cache and come from the system as fresh pages.
 _CPU_TENSOR_BYTES = 16 * 2**20
+_CPU_WEIGHT_BYTES = 64 * 2**20  # but weights are read once per chunk, so many rows must share them
 _CPU_GRAPH_BYTES = 768 * 2**20
 _CPU_ROWS, _GPU_ROWS = 64, 1024
 
@@ -33,7 +35,8 @@ def rows_at_once(ops: Sequence[Op], device: torch.device, *, gradients: bool) ->
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         budget = (torch.cuda.mem_get_info(device)[0] + cached) // 4
         return max(1, min(_GPU_ROWS, budget // per_row))
-    return max(1, min(_CPU_ROWS, _CPU_TENSOR_BYTES // max(sizes), _CPU_GRAPH_BYTES // per_row))
+    quickest = max(_CPU_TENSOR_BYTES // max(sizes), weight_bytes(ops) // _CPU_WEIGHT_BYTES)
+    return max(1, min(_CPU_ROWS, quickest, _CPU_GRAPH_BYTES // per_row))
 
 
 def in_chunks(

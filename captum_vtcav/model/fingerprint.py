@@ -8,9 +8,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from captum_vtcav.model.inputs import precise
-
 _PROJECTIONS = 3
+_MIN_ROWS = 8
 _SUMMATION_ERROR = 2e-5
 
 
@@ -18,17 +17,22 @@ def fingerprint(weights: Sequence[Tensor]) -> Tensor:
     """One row per tensor: a few fixed projections, then how far rounding can have moved them."""
     if not weights:
         return torch.zeros(0, _PROJECTIONS + 1)
-    rounding = _rounding(max(weights, key=Tensor.numel))
-    rows = []
-    for weight in weights:
-        matrix = precise(weight).reshape(max(weight.shape[:1], default=1), -1)
-        across = _pattern(matrix.shape[1], matrix.device, matrix.dtype)[0]
-        row_sums = matrix @ across
-        down = _pattern(len(row_sums), matrix.device, matrix.dtype)
-        # The norm of the row sums estimates the tensor's, without reading it a second time.
-        norm = row_sums.norm() if len(matrix) >= 8 else matrix.norm()
-        rows.append(torch.cat([down @ row_sums, (rounding * norm)[None]]).float().cpu())
-    return torch.stack(rows)
+    device = weights[0].device
+    parts = [_row_sums(weight).to(device, torch.float32) for weight in weights]
+    values, lengths = torch.cat(parts).cpu().double(), torch.tensor([len(part) for part in parts])
+    # The norm of the row sums estimates the tensor's, without reading it a second time.
+    terms = torch.cat([_pattern(len(values), values.device) * values, values.square()[None]]).T
+    sums = terms.new_zeros(len(parts), _PROJECTIONS + 1)
+    sums.index_add_(0, torch.repeat_interleave(lengths), terms)
+    sums[:, -1] = _rounding(max(weights, key=Tensor.numel)) * sums[:, -1].sqrt()
+    return sums.float()
+
+
+def _row_sums(weight: Tensor) -> Tensor:
+    if weight.ndim < 2 or weight.shape[0] < _MIN_ROWS:
+        return weight.flatten()
+    matrix = weight.flatten(1).float()
+    return matrix @ _pattern(matrix.shape[1], matrix.device)[0]
 
 
 def same_weights(stored: Tensor, current: Tensor) -> bool:
@@ -48,9 +52,9 @@ def _rounding(weight: Tensor) -> float:
 
 
 @lru_cache(maxsize=128)
-def _pattern(length: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _pattern(length: int, device: torch.device) -> Tensor:
     """Chirps: as good as random here, and the same in every version of torch."""
     index = torch.arange(1, length + 1, dtype=torch.int64)
     rates = torch.tensor([[40503], [27145], [48013]])
     phase = (index * index % 65537) * rates % 65537
-    return (2**0.5 * torch.cos(2 * torch.pi * phase.double() / 65537)).to(device, dtype)
+    return (2**0.5 * torch.cos(2 * torch.pi * phase.double() / 65537)).to(device, torch.float32)

@@ -55,8 +55,7 @@ class Inputs:
             return _PerImage()
 
         template = tuple(
-            substitute(item, Tensor, mark) if list(leaves(item, Tensor)) else item
-            for item in arguments
+            substitute(item, Tensor, mark) if leaves(item, Tensor) else item for item in arguments
         )
         return cls(tuple(rows), template)
 
@@ -88,9 +87,7 @@ class Inputs:
     def arguments(self, rows: Sequence[Tensor]) -> tuple[Any, ...]:
         supply = iter(rows)
         return tuple(
-            substitute(item, _PerImage, lambda _: next(supply))
-            if list(leaves(item, _PerImage))
-            else item
+            substitute(item, _PerImage, lambda _: next(supply)) if leaves(item, _PerImage) else item
             for item in self.template
         )
 

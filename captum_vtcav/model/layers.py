@@ -46,6 +46,8 @@ def locate(
 
 def _site(twin: Twin, tape: Tape, module: nn.Module, hint: Layout, allow_single_cell: bool) -> Site:
     calls = tape.calls.get(module, [])
+    if isinstance(module, torch.jit.ScriptModule):
+        raise NoGridError("is TorchScript, whose layers cannot be read; use the Python model")
     if len(calls) != 1:
         raise NoGridError(
             f"is called {len(calls)} times in one forward pass, so it has no single output"

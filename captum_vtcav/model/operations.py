@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable
+from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from captum_vtcav.model.tape import Op, Value, leaves
 
@@ -33,6 +35,7 @@ SQUASHES = _names("softmax log_softmax sigmoid log_sigmoid")
 FUSED_ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward")
 TOKENWISE = COPIES | CASTS | _names("layer_norm rms_norm linear add mul")
 
+_WEIGHTED = CONVOLUTIONS | {"linear"}
 _AVERAGES = _names("avg_pool#d adaptive_avg_pool#d interpolate")
 _SPATIAL = CONVOLUTIONS | _AVERAGES | _names("conv_transpose#d max_pool#d adaptive_max_pool#d")
 _CHANNELS_FIRST = _SPATIAL | _names("batch_norm group_norm instance_norm")
@@ -50,18 +53,44 @@ _LINEAR_IN_FIRST = (
         roll flip __getitem__ narrow select chunk split unbind"""
     )
 )
+_PER_IMAGE = _ACTIVATIONS | COPIES | {"group_norm"}
+_REORDERINGS = _names("movedim moveaxis swapaxes swapdims einsum t T mT")
 _SUMS = _names("add sub __rsub__ cat concat stack")
 _PRODUCTS = _names("mul matmul bmm mm")
-_VECTORISABLE = _LINEAR_IN_FIRST | _SUMS | _PRODUCTS | _BROADCASTING | SQUASHES
+_VECTORISABLE = _LINEAR_IN_FIRST | _ACTIVATIONS | _SUMS | _PRODUCTS | _BROADCASTING | SQUASHES
 
 
 def uses_running_statistics(op: Op) -> bool:
     return op.name == "batch_norm" and op.kwargs.get("training") is False
 
 
+def weight_bytes(ops: Iterable[Op]) -> int:
+    return sum(op.argument(1, "weight").nbytes for op in ops if op.name in _WEIGHTED)
+
+
+def covers_input(op: Op) -> bool:
+    """Whether this is a convolution whose kernel fits its input just once, as in VGG's head."""
+    if op.name not in CONVOLUTIONS or op.inputs != [op.argument(0, "input")]:
+        return False
+    unpadded = op.argument(4, "padding", 0) in (0, (0,), (0, 0), (0, 0, 0))
+    return unpadded and op.argument(1, "weight").shape[1:] == op.inputs[0].shape[1:]
+
+
+def dense_convolution(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """A convolution routine would first copy what may be a huge matrix."""
+    flat = functional.linear(input.flatten(1), weight.flatten(1), bias)
+    return flat.view(*flat.shape, *[1] * (input.ndim - 2))
+
+
+def is_sliding_convolution(op: Op) -> bool:
+    return op.name in CONVOLUTIONS and op.function is not dense_convolution
+
+
 def macs(ops: Iterable[Op]) -> int:
     """The multiply-adds of convolutions and dense layers, which are most of a model's work."""
-    weighted = (op for op in ops if op.name in CONVOLUTIONS or op.name == "linear")
+    weighted = (op for op in ops if op.name in _WEIGHTED)
     return sum(
         math.prod(op.outputs[0].shape) * math.prod(op.argument(1, "weight").shape[1:])
         for op in weighted
@@ -91,7 +120,7 @@ def is_rowwise(op: Op) -> bool:
     shape = op.outputs[0].shape
     if any(len(v.shape) != len(shape) or v.shape[0] != shape[0] for v in op.inputs):
         return False
-    constants = list(leaves((op.args, op.kwargs), Tensor))
+    constants = leaves((op.args, op.kwargs), Tensor)
     if op.name in _BROADCASTING:
         return all(c.ndim < len(shape) or len(c) == 1 for c in constants)
     if op.name in ("cat", "concat"):
@@ -104,12 +133,17 @@ def is_rowwise(op: Op) -> bool:
         return len(op.argument(1, "normalized_shape")) < len(shape)
     if op.name == "linear":
         return len(shape) > 1
-    return op.name in _ACTIVATIONS | COPIES | {"group_norm"} or uses_running_statistics(op)
+    return op.name in _PER_IMAGE or uses_running_statistics(op)
 
 
 def surely_vectorises(op: Op) -> bool:
     floating = all(value.dtype.is_floating_point for value in op.inputs)
-    return is_rowwise(op) or op.name in FUSED_ATTENTION or (floating and op.name in _VECTORISABLE)
+    return (
+        (floating and op.name in _VECTORISABLE)
+        or uses_running_statistics(op)
+        or op.name in FUSED_ATTENTION
+        or is_rowwise(op)
+    )
 
 
 def channel_axis(op: Op, output: Value) -> int | None:
@@ -120,7 +154,7 @@ def channel_axis(op: Op, output: Value) -> int | None:
         return 1
     if op.name in ("linear", "multi_head_attention_forward"):
         return rank - 1
-    if source is None or source.channel_axis is None:
+    if source is None or source.channel_axis is None or op.name in _REORDERINGS:
         return None
     axis, before = source.channel_axis, len(source.shape)
     if op.name == "permute":

@@ -22,6 +22,8 @@ Target = int | np.integer[Any] | tuple[int, ...] | Sequence[Any] | Tensor | np.n
 
 def main_tensor(output: Any) -> Tensor | None:
     """The tensor itself, the `logits` of an object or dict, or the head of a tuple."""
+    if isinstance(output, Tensor):
+        return output
     if isinstance(output, Mapping):
         output = output.get("logits")
     elif hasattr(output, "logits"):

@@ -33,12 +33,15 @@ def record(twin: Twin, example: Inputs, layers: Collection[nn.Module]) -> Tape:
         tensors = [t.detach().requires_grad_(t.is_floating_point()).clone() for t in example.rows]
         tape.inputs = [recorder.track(tensor) for tensor in tensors]
         tape.inputs[0].channel_axis = 1
-        for module in twin.names:
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(recorder.enter))
-                stack.enter_context(module.register_forward_hook(recorder.leave))
-        with recorder:
-            output = main_tensor(twin.call(*example.arguments(tensors)))
+        try:
+            with twin.observed(twin.names, recorder.run_module), recorder:
+                output = main_tensor(twin.call(*example.arguments(tensors)))
+        except Exception as error:
+            error.add_note(
+                f"The model was given the first row of the inputs, of shape {tape.inputs[0].shape}. "
+                "Inputs have a batch axis, then channels, then positions."
+            )
+            raise
         recorder.finish(output)
     return tape
 
@@ -59,7 +62,6 @@ class _Recorder(TorchFunctionMode):
         self._tracked: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._constants: list[tuple[Tensor, int]] = []
         self._kept: dict[Value, tuple[Tensor, int]] = {}
-        self._entered: list[int] = []
         self._paused = False
 
     def __torch_function__(
@@ -84,7 +86,7 @@ class _Recorder(TorchFunctionMode):
                 "A batch norm of the model is in training mode and out of reach. "
                 "Pass the module itself as the model, or call its eval()."
             )
-        tensors = list(leaves((args, kwargs), Tensor))
+        tensors = leaves((args, kwargs), Tensor)
         for tensor in tensors:
             if self._unused_weights.pop(id(tensor), None) is not None:
                 self.tape.weights.append(tensor)
@@ -115,8 +117,10 @@ class _Recorder(TorchFunctionMode):
         supply = iter(held)
         op_args, op_kwargs = substitute((args, kwargs), Tensor, lambda _: next(supply))
         op = Op(name, func, op_args, op_kwargs, [value for value in values if value])
-        result = func(*args, **kwargs)
-        outputs = list(leaves(result, Tensor))
+        if operations.covers_input(op):
+            op.function = operations.dense_convolution
+        result = op.function(*args, **kwargs)
+        outputs = leaves(result, Tensor)
         if not in_place and any(result is tensor for tensor in tensors) and "out" not in kwargs:
             return result  # a cast or copy that had nothing to do
         if not outputs or name == "as_strided" or "out" in kwargs:
@@ -141,7 +145,7 @@ class _Recorder(TorchFunctionMode):
         elif op.name in ("view", "view_as") and outputs[0].dtype == op.inputs[0].dtype:
             op.name, op.function = "reshape", torch.reshape
             op.args, op.kwargs = (op.args[0], tuple(outputs[0].shape)), {}
-            op.inputs = list(leaves(op.args, Value))
+            op.inputs = leaves(op.args, Value)
 
     def _try_batched(self, op: Op, tensors: list[Tensor]) -> None:
         try:
@@ -183,10 +187,11 @@ class _Recorder(TorchFunctionMode):
     def _obstruct(self, reason: str) -> None:
         self.tape.obstacle = self.tape.obstacle or reason
 
-    def enter(self, module: nn.Module, args: Any) -> None:
-        self._entered.append(len(self.tape.ops))
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def run_module(
+        self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        first_op = len(self.tape.ops)
+        output = run(*args, **kwargs)
         self._paused = True
         try:
             tensor = main_tensor(output)
@@ -197,7 +202,7 @@ class _Recorder(TorchFunctionMode):
                 self._keep_live_values()
                 self._append(Op("identity", identity, (value,), {}, [value]), [own])
                 value, output = self._value(own), with_main_tensor(output, own)
-            call = Call(value, self._entered.pop(), len(self.tape.ops), len(self.tape.weights))
+            call = Call(value, first_op, len(self.tape.ops), len(self.tape.weights))
             self.tape.calls.setdefault(module, []).append(call)
             return output
         finally:

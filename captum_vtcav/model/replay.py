@@ -19,8 +19,9 @@ from captum_vtcav.model.inputs import precise
 from captum_vtcav.model.tape import Op, Tape, Value
 
 Relu = Callable[[Tensor], Tensor]
-Kernels = dict[tuple[int, int], tuple[Tensor, Tensor | None, tuple[Op | None, ...]]]
-"""Prepared convolution weights and biases, with the operations that keep their keys alive."""
+Kernel = tuple[Tensor, Tensor | None, tuple[Op | None, ...]]
+"""A prepared weight and bias, with the operations that keep the tensors of its key alive."""
+Kernels = dict[tuple[int, int], Kernel | None]
 
 # Their results share no memory with anything, and their gradients do not need them.
 _FRESH = operations.CONVOLUTIONS | {"add", "batch_norm"}
@@ -91,10 +92,12 @@ class Replay:
             rowwise = operations.is_rowwise(op)
             source, earlier = scratch.get(op.inputs[0], (None, None))
             step = _Step(op.name, op if rowwise else _vectorised(op), op.inputs, op.outputs)
-            if rowwise and op.name in operations.CONVOLUTIONS:
+            if rowwise and operations.is_sliding_convolution(op):
                 step.run = self._convolution(op, None)
             elif rowwise and source and earlier:
-                if operations.uses_running_statistics(op) and source.name.startswith("conv"):
+                if operations.uses_running_statistics(op) and operations.is_sliding_convolution(
+                    source
+                ):
                     earlier.run, earlier.outputs = self._convolution(source, op), op.outputs
                     step = earlier
                 elif op.name == "relu":
@@ -116,16 +119,22 @@ class Replay:
         options = {k: v for k, v in op.kwargs.items() if k not in ("input", "weight", "bias")}
         kernels = self._kernels  # holding `self` would make a cycle, and keep them past the call
 
+        weight, bias = op.argument(1, "weight"), op.argument(2, "bias")
+        key = id(weight), id(norm and norm.argument(1, "running_mean"))
+
         def convolve(tensor: Tensor) -> list[Tensor]:
-            weight, bias = op.argument(1, "weight"), op.argument(2, "bias")
-            key = id(weight), id(norm and norm.argument(1, "running_mean"))
-            if key not in kernels:
-                weight, bias = _fold(weight, bias, norm) if norm else (weight, bias)
-                kernels[key] = _channels_last(weight), bias, (op, norm)
-            weight, bias, _ = kernels[key]
-            return [op.function(_channels_last(tensor), weight, bias, *op.args[3:], **options)]
+            if key not in kernels and len(tensor) == 1:  # preparing pays from the second row on
+                kernels[key] = None
+                return norm(*op(tensor)) if norm else op(tensor)
+            prepared = kernels[key] = kernels.get(key) or _prepare(weight, bias, op, norm)
+            return [op.function(_channels_last(tensor), *prepared[:2], *op.args[3:], **options)]
 
         return convolve
+
+
+def _prepare(weight: Tensor, bias: Tensor | None, op: Op, norm: Op | None) -> Kernel:
+    weight, bias = _fold(weight, bias, norm) if norm else (weight, bias)
+    return _channels_last(weight), bias, (op, norm)
 
 
 def _fold(weight: Tensor, bias: Tensor | None, norm: Op) -> tuple[Tensor, Tensor]:

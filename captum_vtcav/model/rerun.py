@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -43,28 +42,27 @@ class Rerun:
 
     def _run_row(self, values: dict[Value, Tensor], wanted: Sequence[Value]) -> list[Tensor]:
         involved = {*values, *wanted}
-        with ExitStack() as stack:
-            for module, calls in self._tape.calls.items():
-                outputs = [call.output if call.output in involved else None for call in calls]
-                if any(outputs):
-                    stack.enter_context(module.register_forward_hook(_exchange(outputs, values)))
-            tensors = [values[value].clone() for value in self._tape.inputs]
+        upcoming = {
+            module: iter([call.output if call.output in involved else None for call in calls])
+            for module, calls in self._tape.calls.items()
+            if any(call.output in involved for call in calls)
+        }
+
+        def exchange(
+            module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any
+        ) -> Any:
+            """Put in the value that is given for a module's output, or else store that output."""
+            output = run(*args, **kwargs)
+            value, tensor = next(upcoming[module], None), main_tensor(output)
+            if value is None or tensor is None:
+                return output
+            return with_main_tensor(output, values.setdefault(value, tensor).clone())
+
+        tensors = [values[value].clone() for value in self._tape.inputs]
+        with self._twin.observed(upcoming, exchange):
             output = main_tensor(self._twin.call(*self._arguments(tensors)))
         if self._tape.output is not None and output is not None:
             values[self._tape.output] = output
         if not all(value in values for value in wanted):
             raise ValueError("The model skips a chosen layer for some images.")
         return [values[value] for value in wanted]
-
-
-def _exchange(outputs: list[Value | None], values: dict[Value, Tensor]) -> Callable[..., Any]:
-    """A hook that puts in the value given for a module's output, or else stores that output."""
-    upcoming = iter(outputs)
-
-    def hook(module: nn.Module, args: Any, output: Any) -> Any:
-        value, tensor = next(upcoming, None), main_tensor(output)
-        if value is None or tensor is None:
-            return output
-        return with_main_tensor(output, values.setdefault(value, tensor).clone())
-
-    return hook

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_NESTED = (tuple, list, dict, slice)
+_ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -38,7 +41,7 @@ class Op:
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         supply = iter(tensors)
         args, kwargs = substitute((self.args, self.kwargs), Value, lambda _: next(supply))
-        return list(leaves(self.function(*args, **kwargs), Tensor))
+        return leaves(self.function(*args, **kwargs), Tensor)
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -89,26 +92,28 @@ class Tape:
         return ops
 
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
+def leaves(tree: Any, kind: type, found: list[Any] | None = None) -> list[Any]:
     """Each instance of `kind` in nested arguments, in the order that `substitute` visits them."""
-    if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, list | tuple | dict | slice):
-        for item in _children(tree):
-            yield from leaves(item, kind)
+    found = [] if found is None else found
+    for item in _children(tree) if isinstance(tree, _NESTED) else (tree,):
+        if type(item) in _ATOMS and kind is not int:
+            continue
+        if isinstance(item, _NESTED):
+            leaves(item, kind, found)
+        elif isinstance(item, kind):
+            found.append(item)
+    return found
 
 
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, kind):
-        return replace(tree)
-    if not isinstance(tree, list | tuple | dict | slice):
-        return tree
-    items = [substitute(item, kind, replace) for item in _children(tree)]
+    if not isinstance(tree, _NESTED):
+        return replace(tree) if isinstance(tree, kind) else tree
+    items = [x if type(x) in _ATOMS else substitute(x, kind, replace) for x in _children(tree)]
+    if isinstance(tree, tuple):
+        return tuple(items)
     if isinstance(tree, dict):
         return dict(zip(tree, items, strict=True))
-    if isinstance(tree, slice):
-        return slice(*items)
-    return items if isinstance(tree, list) else tuple(items)
+    return slice(*items) if isinstance(tree, slice) else items
 
 
 def _children(tree: Sequence[Any] | dict[Any, Any] | slice) -> Iterable[Any]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import copy
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -18,17 +19,30 @@ from torch import Tensor, nn
 
 Model = Callable[..., Any]
 Layer = nn.Module | str
+Observer = Callable[..., Any]
+"""Takes the module, the function that runs it, and the arguments for that."""
 
 _WRAPPER_NAMES = ("module", "_orig_mod")
 _PLAIN = (bool, int, float, str, type(None), Tensor, type, ModuleType)
+_CONTAINERS = (list, tuple, dict)
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_HOOK_STORES = tuple(
+    name
+    for name, value in vars(nn.Module()).items()
+    if "_hooks" in name and isinstance(value, dict)
+)
 
 
 class Twin:
-    """`call` runs like the model in eval mode; `modules` are its own copies, by dotted name."""
+    """`call` runs like the model in eval mode; `modules` are its own copies, by dotted name.
 
-    def __init__(self, model: Model) -> None:
+    Only a `hookable` twin takes every kind of hook. The others skip the cost of making room.
+    """
+
+    def __init__(self, model: Model, *, hookable: bool = False) -> None:
         if not callable(model):
             raise TypeError(f"model must be a module or a callable, not {type(model).__name__}.")
+        self._own_hooks = _HOOK_STORES if hookable else ("_forward_hooks",)
         self._copies: dict[int, Any] = {}
         self._originals: dict[nn.Module, nn.Module] = {}
         self.weights: dict[int, Tensor] = {}
@@ -62,6 +76,18 @@ class Twin:
             "list_layers(model, x) shows the usable ones."
         )
 
+    @contextmanager
+    def observed(self, modules: Iterable[nn.Module], observer: Observer) -> Iterator[None]:
+        """Pass each call of these modules, with the user's own hooks, through `observer`."""
+        watched = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
+        for module in watched:  # torch's slot for a replacement call, far cheaper than two hooks
+            vars(module)["_compiled_call_impl"] = partial(observer, module, module._call_impl)
+        try:
+            yield
+        finally:
+            for module in watched:
+                vars(module)["_compiled_call_impl"] = None
+
     def original(self, layer: Layer) -> nn.Module:
         return self._originals[self.find(layer)]
 
@@ -91,7 +117,7 @@ class Twin:
         """`value` with each module that it refers to swapped for a copy; itself if none."""
         if isinstance(value, _PLAIN):
             return value
-        if isinstance(value, list | tuple | dict):
+        if isinstance(value, _CONTAINERS):
             return self._rebind_items(value)
         if id(value) not in self._copies:
             self._copies[id(value)] = value  # ends reference cycles
@@ -153,30 +179,28 @@ class Twin:
         return rebound
 
     def _copy_module(self, module: nn.Module) -> Any:
-        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        if isinstance(module, _PARALLEL):
             return self._rebind(module.module)
         if "_orig_mod" in module._modules:  # torch.compile
             return self._rebind(module._modules["_orig_mod"])
         twin: nn.Module
         if isinstance(module, torch.jit.ScriptModule):
             twin = copy.deepcopy(module).eval()
-            self._originals[twin] = module
+            self._originals.update(zip(twin.modules(), module.modules(), strict=True))
             self.weights.update((id(weight), weight) for weight in twin.parameters())
             return twin
         twin = self._copies[id(module)] = object.__new__(type(module))
         self._originals[twin] = module
         state = vars(twin)
         state.update(vars(module), training=False, _compiled_call_impl=None)
+        transient = module._non_persistent_buffers_set
         for store in ("_parameters", "_buffers"):
-            state[store] = {
-                name: self._share(tensor, name not in module._non_persistent_buffers_set)
-                for name, tensor in state[store].items()
-            }
+            state[store] = {k: self._share(t, k not in transient) for k, t in state[store].items()}
         for name, value in state.items():
-            if "_hooks" in name and isinstance(value, dict):
-                state[name] = type(value)(self._rebind(value))  # ours to add to
-            elif not isinstance(value, _PLAIN):
+            if not isinstance(value, _PLAIN) and (not isinstance(value, dict) or value):
                 state[name] = self._rebind(value)
+        for name in self._own_hooks:
+            state[name] = state[name].copy()
         return twin
 
     def _share(self, tensor: Tensor | None, is_weight: bool) -> Tensor | None:

@@ -44,7 +44,7 @@ def explain_with(explainer: Explainer, probe: Probe, *, check: bool = True) -> T
     name = f"The attribution of {explainer_name(explainer)}"
 
     def run(rows: Tensor, target: Any, *, negated: bool = False) -> Tensor:
-        twin = Twin(method.attribute)
+        twin = Twin(method.attribute, hookable=True)
         if negated:
             negate_output(twin)
         part = inputs[rows].to(twin.device, twin.dtype)
