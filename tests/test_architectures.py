@@ -194,3 +194,11 @@ def test_tokens_without_an_evident_grid_take_a_layout():
     cavs = toys.fit(model, ["embed"], layout=vt.Layout(grid=(4, 2)))
     left, right = vt.ConceptMap(model, "embed", cavs).attribute(x)[0, 0].T
     assert left.min() > 0.5 > right.max()
+
+
+def test_cavs_serve_a_vit_at_another_image_size():
+    model = toys.seeded(from_timm("vit_tiny_patch16_224", **SMALL_VIT, dynamic_img_size=True)[0])
+    cavs, x = toys.fit(model, ["blocks.1"], (3, 64, 64)), toys.scenes(1, (3, 32, 96))
+    maps = as_grid(plain.features(model, "blocks.1", x), (48, 2, 6))
+    found = vt.ConceptMap(model, "blocks.1", cavs).attribute(x)
+    close(found[0, 0], plain.concept_map(maps, cavs["blocks.1", "bright"]), 1e-4)

@@ -122,3 +122,19 @@ def test_bad_arguments_are_named(model, cavs, x, options, message):
 def test_a_layer_without_cavs_is_named(model, cavs):
     with pytest.raises(ValueError, match=r"no CAVs for layer 'stem'.*first, second"):
         ConceptMap(model, "stem", cavs)
+
+
+def test_the_default_effort_matches_a_fine_integral_past_a_layer_norm(x):
+    layers = nn.Conv2d(3, 8, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(8, 1e-12)
+    model = toys.seeded(lambda: nn.Sequential(*layers, nn.Linear(8, 4))).double()
+    cavs, maps = toys.fit(model, ["0"]), plain.features(model, "0", x.double())[0]
+    positions = torch.logspace(-11, 0, 3000, dtype=torch.float64)
+    path = (positions.view(-1, 1, 1, 1) * maps).requires_grad_()
+    logits = model[1:](path)
+    change = (logits[-1] - logits[0]).detach()
+    target = int(change.argmax())
+    (gradient,) = torch.autograd.grad(logits[:, target].sum(), path)
+    integrated = maps * torch.trapezoid(gradient, positions, dim=0)
+    expected = plain.attribution(maps, cavs.at("0"), integrated, change, target).sum((1, 2))
+    assert expected.max() > 0.01
+    close(ConceptAttribution(model, "0", cavs).score(x[:1], target)[0], expected, 1e-3)

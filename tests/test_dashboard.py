@@ -270,3 +270,9 @@ def test_the_cache_is_bounded():
         cache.get(0)
     assert cache.bytes <= 50_000
     assert [key for key in range(100) if cache.get(key) is not None] == [0, 96, 97, 98, 99]
+
+
+def test_multi_label_heads_show_sigmoids(model, cavs, x, top):
+    expected = model(x)[0, top].sigmoid()
+    close(vt.VisualTCAV(model, cavs, multi_label=True).explain(x).probabilities[0, 0], expected)
+    assert f"({expected:.1%})" in text_of(Dashboard(model, cavs, x, multi_label=True).wait())

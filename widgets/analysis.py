@@ -83,6 +83,7 @@ class Analysis:
         layers: list[str] | None,
         extra: Any,
         layout: Layout | None,
+        multi_label: bool | None,
         cache_bytes: int,
     ) -> None:
         self.model, self.cavs, self.gallery = model, cavs, gallery
@@ -90,7 +91,7 @@ class Analysis:
         self.layers = layers or []
         self.classes: Classes | None = None
         """Known, like the default layers, once the model has seen an image."""
-        self._layout = layout
+        self._layout, self.multi_label = layout, multi_label
         self.cache = Cache(cache_bytes, in_view=64 + 2 * len(self.layers))
 
     def result(self, key: Hashable, label: str, compute: Callable[[], T]) -> Result[T]:
@@ -114,10 +115,14 @@ class Analysis:
             image = self.gallery.read(index)
             inputs, scorer = (
                 Inputs.of(image, self.extra),
-                self.cavs and Scorer(self.model, self.cavs),
+                self.cavs and Scorer(self.model, self.cavs, multi_label=self.multi_label),
             )
             network = (
-                scorer.network if scorer else Network(self.model, self.layers or None, self._layout)
+                scorer.network
+                if scorer
+                else Network(
+                    self.model, self.layers or None, self._layout, multi_label=self.multi_label
+                )
             )
             ((_, result),) = (scorer or network).passes(inputs, resumable=True)
             head = result.program.head

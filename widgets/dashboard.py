@@ -43,6 +43,7 @@ class Dashboard(w.VBox):
         labels: Each image's true class, as a list or by file name, for the Global tab's filters.
         negatives: Images for the Discover tab to contrast with.
         layers: The layers on offer. By default those of `cavs`, or the model's default layers.
+        layer_layout: The `layout` of the other classes; a widget has its own of that name.
         cache_bytes: The memory for results that were computed before.
         background: Work on other threads, so that controls stay live. By default on, except in
             Colab, which may hold back updates from other threads.
@@ -65,6 +66,7 @@ class Dashboard(w.VBox):
         layers: Sequence[str] | None = None,
         additional_forward_args: Any = None,
         layer_layout: Layout | None = None,
+        multi_label: bool | None = None,
         cache_bytes: int = 256 * 2**20,
         background: bool | None = None,
     ) -> None:
@@ -80,6 +82,7 @@ class Dashboard(w.VBox):
             network.layers,
             additional_forward_args,
             layer_layout,
+            multi_label,
             cache_bytes,
         )
         titles = ["Explore", "Global"] * (cavs is not None) + ["CAMs", "Discover"]

@@ -28,6 +28,7 @@ class Ensemble:
         if not members:
             raise ValueError("Switch on at least one member.")
         self._analysis, self._subject, self.members = analysis, subject, members
+        self._metric = ROADMetric(analysis.model, multi_label=analysis.multi_label)
         # The usual members share one pass, so switching one of them back on costs nothing.
         batches = [[name] for name in members if name not in USUAL]
         batches += [list(USUAL)] * (len(batches) < len(members))
@@ -48,7 +49,7 @@ class Ensemble:
 
     def tuned(self, name: str) -> Result[Thresholded]:
         def compute() -> Thresholded:
-            return ROADMetric(self._analysis.model).threshold(*self._arguments(self.maps[name]))
+            return self._metric.threshold(*self._arguments(self.maps[name]))
 
         return self._analysis.result(("tuned", *self._key(name)), f"Thresholding {name}", compute)
 
@@ -59,8 +60,8 @@ class Ensemble:
         """The score with random ties at one k, and its imputed images with their captions."""
 
         def compute() -> tuple[float, list[Any]]:
-            metric, image = ROADMetric(self._analysis.model), self._subject.look.image[0]
-            curves = metric.curves(*self._arguments(self.cut(name, k)), return_images=True)
+            image = self._subject.look.image[0]
+            curves = self._metric.curves(*self._arguments(self.cut(name, k)), return_images=True)
             assert curves.imputed is not None
             sides = zip(
                 ("most", "least"), (curves.most, curves.least), curves.imputed[0], strict=True

@@ -11,7 +11,8 @@ from captum_vtcav.model.batching import in_chunks
 from captum_vtcav.model.biases import BiasPass
 from captum_vtcav.model.inputs import Inputs, precise
 from captum_vtcav.model.maps import resize, unit_range
-from captum_vtcav.model.network import Network, Pass, Tail
+from captum_vtcav.model.network import Network, Pass
+from captum_vtcav.model.tail import Tail
 
 # Keeps a channel whose term is only rounding noise from being stretched to count in full.
 _FULLGRAD_FLOOR = 1e-7

@@ -17,8 +17,8 @@ from captum_vtcav.concepts.quadrature import (
 from captum_vtcav.model.batching import in_chunks
 from captum_vtcav.model.gradients import gradients
 from captum_vtcav.model.inputs import precise
-from captum_vtcav.model.network import Tail
 from captum_vtcav.model.replay import Relu
+from captum_vtcav.model.tail import Tail
 
 _TOLERANCE = 0.04
 """How much of the largest logit change a panel's gradients may fail to account for."""

@@ -44,9 +44,10 @@ class Scorer:
         cavs: CAVSet,
         batch_size: int | None = None,
         integration: Integration | None = None,
+        multi_label: bool | None = None,
     ) -> None:
         layouts = {layer: record.layout for layer, record in cavs.records.items()}
-        self.network = Network(model, cavs.layers, layouts, batch_size)
+        self.network = Network(model, cavs.layers, layouts, batch_size, multi_label=multi_label)
         self.cavs = cavs
         self.integration = integration or Integration()
         self._checked: WeakSet[Program] = WeakSet()

@@ -30,6 +30,7 @@ class VisualTCAV:
 
     Args:
         class_names: By class index. With them, a target may be a name.
+        multi_label: As for `ROADMetric`. It changes the probabilities shown, and no score.
 
     Example:
         >>> vtcav = VisualTCAV(model, cavs, class_names=names)
@@ -37,8 +38,16 @@ class VisualTCAV:
         >>> vtcav.explain_global("data/zebra", target="zebra", transform=transform).plot()
     """
 
-    def __init__(self, model: Model, cavs: CAVSet, class_names: ClassNames = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        cavs: CAVSet,
+        class_names: ClassNames = None,
+        *,
+        multi_label: bool | None = None,
+    ) -> None:
         self.model, self.cavs, self.class_names = model, require_cavset(cavs), class_names
+        self.multi_label = multi_label
 
     @isolated
     def explain(
@@ -61,7 +70,9 @@ class VisualTCAV:
                 `None` takes each image's top three.
         """
         integration = Integration(n_steps, layer_baselines, seed)
-        scorer = Scorer(self.model, self.cavs.select(layers), internal_batch_size, integration)
+        scorer = Scorer(
+            self.model, self.cavs.select(layers), internal_batch_size, integration, self.multi_label
+        )
         cavs, reader = scorer.cavs, scorer.reader(transform)
         batch = Inputs.of(_tensors(inputs, reader), additional_forward_args)
         head = scorer.program(batch).head
@@ -123,7 +134,9 @@ class VisualTCAV:
         if min_presence is not None and not 0 <= min_presence <= 1:
             raise ValueError(f"min_presence lies between 0 and 1, not at {min_presence}.")
         integration = Integration(n_steps, layer_baselines, seed)
-        scorer = Scorer(self.model, self.cavs.select(layers), internal_batch_size, integration)
+        scorer = Scorer(
+            self.model, self.cavs.select(layers), internal_batch_size, integration, self.multi_label
+        )
         source = Images(images, scorer.reader(transform))
         stream = Stream(additional_forward_args, progress, Shard.of(distributed))
         entries: list[Entry] = []

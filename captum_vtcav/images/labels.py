@@ -95,8 +95,9 @@ def _read_table(path: Path, encoding: str) -> pd.DataFrame:
         raise ValueError(f"{path} has no header followed by rows of 0/1, -1/1 or true/false.")
     header = lines[first - 1]
     separator = max(_SEPARATORS, key=re.sub(r'"[^"]*"', "", header).count)
-    if first > 1 and separator in header and len(_cells(lines[first - 2])) >= len(_cells(header)):
-        raise ValueError(f"{path} has two header rows: {lines[first - 2]!r} and {header!r}.")
+    above = lines[first - 2] if first > 1 else ""
+    if separator in above and len(_cells(above)) >= len(_cells(header)):
+        raise ValueError(f"{path} has two header rows: {above!r} and {header!r}.")
     try:
         names, rows = (
             pd.read_csv(

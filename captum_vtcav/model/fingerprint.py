@@ -20,10 +20,13 @@ def fingerprint(weights: Sequence[Tensor]) -> Tensor:
     device = weights[0].device
     parts = [_row_sums(weight).to(device, torch.float32) for weight in weights]
     values, lengths = torch.cat(parts).cpu().double(), torch.tensor([len(part) for part in parts])
+    owner = torch.repeat_interleave(lengths)
+    within = torch.arange(len(values)) - (lengths.cumsum(0) - lengths)[owner]
+    pattern = _pattern(int(lengths.max()), values.device)[:, within]
     # The norm of the row sums estimates the tensor's, without reading it a second time.
-    terms = torch.cat([_pattern(len(values), values.device) * values, values.square()[None]]).T
+    terms = torch.cat([pattern * values, values.square()[None]]).T
     sums = terms.new_zeros(len(parts), _PROJECTIONS + 1)
-    sums.index_add_(0, torch.repeat_interleave(lengths), terms)
+    sums.index_add_(0, owner, terms)
     sums[:, -1] = _rounding(max(weights, key=Tensor.numel)) * sums[:, -1].sqrt()
     return sums.float()
 

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_vtcav.model import operations
 from captum_vtcav.model.batching import check_batch_size, in_chunks, rows_at_once
 from captum_vtcav.model.fingerprint import fingerprint
-from captum_vtcav.model.gradients import gradients
 from captum_vtcav.model.inputs import Inputs, TensorOrTuple, isolated
-from captum_vtcav.model.layers import Site, default_layers, locate, patches_unread, usable_sites
+from captum_vtcav.model.layers import default_layers, locate, usable_sites
 from captum_vtcav.model.layout import Layout
 from captum_vtcav.model.outputs import Head
 from captum_vtcav.model.recording import record
-from captum_vtcav.model.replay import Kernels, Relu, Replay
+from captum_vtcav.model.replay import Kernels, Replay
 from captum_vtcav.model.rerun import Rerun
+from captum_vtcav.model.tail import Tail
 from captum_vtcav.model.tape import Value
 from captum_vtcav.model.twin import Layer, Model, Twin
 
@@ -121,6 +120,7 @@ class Program:
         twin = network.twin
         modules = {name: twin.find(name) for name in network.layers}
         self.tape = tape = record(twin, example, set(modules.values()))
+        self._places = {key: place for place, key in enumerate(twin.weights)}
         self.device = example.images.device
         self.batch_size, self._multi_label = network.batch_size, network.multi_label
         self.sites = {
@@ -140,8 +140,11 @@ class Program:
     def fingerprints(self) -> dict[str, Tensor]:
         """Of the weights that the model has used by the end of each layer."""
         counts = {name: site.call.weights_used for name, site in self.sites.items()}
-        rows = fingerprint(self.tape.weights[: max(counts.values())])
-        return {name: rows[:count] for name, count in counts.items()}
+        used = self.tape.weights[: max(counts.values())]
+        # In the model's own order, since the order of use can depend on the image's size.
+        places = torch.tensor([self._places[id(weight)] for weight in used], dtype=torch.long)
+        rows = fingerprint(used)
+        return {name: rows[places[:count].argsort()] for name, count in counts.items()}
 
     def wanted(self, resumable: bool) -> list[Value]:
         values = [site.value for site in self.sites.values()]
@@ -192,59 +195,6 @@ class Pass:
 
     def tail(self, layer: str) -> Tail:
         return Tail(self, self.program.sites[layer])
-
-
-class Tail:
-    """The rest of the model as a function of one layer's features.
-
-    It is split in two: `enter` is affine, so along a straight path it only has to run at the two
-    ends, and `finish` is whatever remains. Every call says which image of the pass each row is.
-    """
-
-    def __init__(self, source: Pass, site: Site) -> None:
-        program, tape = source.program, source.program.tape
-        self.head = program.head
-        ops = tape.ops_after(site.value, self.head.value)
-        if not ops and not tape.obstacle:
-            raise ValueError(f"Layer {site.name!r} does not affect the model's output.")
-        if patches_unread(tape, site):
-            raise ValueError(
-                f"No gradient reaches the patches of layer {site.name!r}: from there on the model "
-                "reads only its class token. Choose an earlier layer."
-            )
-        self.features = site.grid.features(source.values[site.value])
-        self._site, self._values, self._engine = site, source.values, program.engine
-        self._context = program.engine.context(site.value, self.head.value)
-        self._reach = program.engine.affine_reach(site.value, self.head.value)
-        self.is_affine = self._reach == [self.head.value]
-        self.has_side_inputs = bool(self._context or site.grid.other_tokens)
-        self.macs, self.model_macs = operations.macs(ops), operations.macs(tape.ops)
-        self.rows_at_once = program.batch_size or rows_at_once(ops, program.device, gradients=True)
-
-    def __call__(self, features: Tensor, images: Tensor) -> Tensor:
-        return self.finish(self.enter(features, images), images)
-
-    def gradient(self, classes: Tensor) -> Tensor:
-        """Of each image's logit for its class, at its features."""
-        features = self.features.detach().requires_grad_()
-        with torch.enable_grad():
-            logits = self(features, torch.arange(len(features)))
-            chosen = logits.gather(1, classes[:, None].to(logits.device))
-        return gradients([chosen], [features])[0]
-
-    def enter(self, features: Tensor, images: Tensor) -> list[Tensor]:
-        value, grid = self._site.value, self._site.grid
-        original = self._values[value][images] if grid.other_tokens else None
-        output = grid.output(features.to(value.dtype), value.shape, original)
-        return self._engine.run(self._side(images) | {value: output}, self._reach)
-
-    def finish(self, entered: Sequence[Tensor], images: Tensor, relu: Relu | None = None) -> Tensor:
-        reached = {v: tensor.to(v.dtype) for v, tensor in zip(self._reach, entered, strict=True)}
-        (logits,) = self._engine.run(self._side(images) | reached, [self.head.value], relu)
-        return self.head.scores(logits)
-
-    def _side(self, images: Tensor) -> dict[Value, Tensor]:
-        return {value: self._values[value][images] for value in self._context}
 
 
 @isolated

@@ -38,7 +38,7 @@ def record(twin: Twin, example: Inputs, layers: Collection[nn.Module]) -> Tape:
                 output = main_tensor(twin.call(*example.arguments(tensors)))
         except Exception as error:
             error.add_note(
-                f"The model was given the first row of the inputs, of shape {tape.inputs[0].shape}. "
+                f"The model was given the first row of inputs, of shape {tape.inputs[0].shape}. "
                 "Inputs have a batch axis, then channels, then positions."
             )
             raise

@@ -1,0 +1,72 @@
+"""Resuming the model at a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from captum_vtcav.model import operations
+from captum_vtcav.model.batching import rows_at_once
+from captum_vtcav.model.gradients import gradients
+from captum_vtcav.model.layers import Site, patches_unread
+from captum_vtcav.model.replay import Relu
+from captum_vtcav.model.tape import Value
+
+if TYPE_CHECKING:
+    from captum_vtcav.model.network import Pass
+
+
+class Tail:
+    """The rest of the model as a function of one layer's features.
+
+    It is split in two: `enter` is affine, so along a straight path it only has to run at the two
+    ends, and `finish` is whatever remains. Every call says which image of the pass each row is.
+    """
+
+    def __init__(self, source: Pass, site: Site) -> None:
+        program, tape = source.program, source.program.tape
+        self.head = program.head
+        ops = tape.ops_after(site.value, self.head.value)
+        if not ops and not tape.obstacle:
+            raise ValueError(f"Layer {site.name!r} does not affect the model's output.")
+        if patches_unread(tape, site):
+            raise ValueError(
+                f"No gradient reaches the patches of layer {site.name!r}: from there on the model "
+                "reads only its class token. Choose an earlier layer."
+            )
+        self.features = site.grid.features(source.values[site.value])
+        self._site, self._values, self._engine = site, source.values, program.engine
+        self._context = program.engine.context(site.value, self.head.value)
+        self._reach = program.engine.affine_reach(site.value, self.head.value)
+        self.is_affine = self._reach == [self.head.value]
+        self.has_side_inputs = bool(self._context or site.grid.other_tokens)
+        self.macs, self.model_macs = operations.macs(ops), operations.macs(tape.ops)
+        self.rows_at_once = program.batch_size or rows_at_once(ops, program.device, gradients=True)
+
+    def __call__(self, features: Tensor, images: Tensor) -> Tensor:
+        return self.finish(self.enter(features, images), images)
+
+    def gradient(self, classes: Tensor) -> Tensor:
+        """Of each image's logit for its class, at its features."""
+        features = self.features.detach().requires_grad_()
+        with torch.enable_grad():
+            logits = self(features, torch.arange(len(features)))
+            chosen = logits.gather(1, classes[:, None].to(logits.device))
+        return gradients([chosen], [features])[0]
+
+    def enter(self, features: Tensor, images: Tensor) -> list[Tensor]:
+        value, grid = self._site.value, self._site.grid
+        original = self._values[value][images] if grid.other_tokens else None
+        output = grid.output(features.to(value.dtype), value.shape, original)
+        return self._engine.run(self._side(images) | {value: output}, self._reach)
+
+    def finish(self, entered: Sequence[Tensor], images: Tensor, relu: Relu | None = None) -> Tensor:
+        reached = {v: tensor.to(v.dtype) for v, tensor in zip(self._reach, entered, strict=True)}
+        (logits,) = self._engine.run(self._side(images) | reached, [self.head.value], relu)
+        return self.head.scores(logits)
+
+    def _side(self, images: Tensor) -> dict[Value, Tensor]:
+        return {value: self._values[value][images] for value in self._context}
