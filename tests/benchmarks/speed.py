@@ -29,6 +29,9 @@ from torchvision import transforms
 
 import captum_vtcav as vt
 from captum_vtcav.concepts.integration import Path
+from captum_vtcav.model.inputs import Inputs
+from captum_vtcav.model.network import Network
+from captum_vtcav.model.tail import Tail
 from captum_vtcav.road.probe import Probe
 from tests.benchmarks.common import arguments, class_files, concept_folders, load, pretrained, timed
 
@@ -91,9 +94,9 @@ class Bench:
 
     def tail(self, layer, rows, backwards):
         """Seconds for the layer's share of the multiply-adds: forwards once, then backwards."""
-        network = vt.model.network.Network(self.model, [layer])
+        network = Network(self.model, [layer])
         with torch.no_grad():
-            ((_, result),) = network.passes(vt.model.inputs.Inputs.of(self.x[:1]), resumable=True)
+            ((_, result),) = network.passes(Inputs.of(self.x[:1]), resumable=True)
         tail = result.tail(layer)
         return self.forward(4) / 4 * tail.macs / tail.model_macs * (rows + backwards)
 
@@ -184,7 +187,8 @@ def discover(b, layer):
 
 def cam(method, kind, passes):
     def case(b, layer):
-        peer = b.grad_cam(kind, layer)
+        with contextlib.redirect_stdout(io.StringIO()):
+            peer = b.grad_cam(kind, layer)
         return Case(
             lambda: vt.ClassActivationMap(b.model, layer, method).attribute(b.x, TARGET),
             lambda: passes * b.forward() + b.tail(layer, 0, len(b.x)),
@@ -268,8 +272,7 @@ CALLS = {
 @contextlib.contextmanager
 def counted(b):
     """Count the rows that go through tails and the imputed images, for the floor."""
-    tail_class = vt.model.network.Tail
-    finish, sample, imputed = tail_class.finish, Path._sample, Probe.imputed
+    finish, sample, imputed = Tail.finish, Path._sample, Probe.imputed
     b.counts = {}
 
     def add(tail, rows, backwards):
@@ -280,7 +283,7 @@ def counted(b):
         b.counts["imputed"] = b.counts.get("imputed", 0) + len(masks)
         return imputed(self, masks, images)
 
-    tail_class.finish = lambda t, e, i, *r: add(t, len(i), 0) or finish(t, e, i, *r)
+    Tail.finish = lambda t, e, i, *r: add(t, len(i), 0) or finish(t, e, i, *r)
     Path._sample = lambda p, s, n, todo: (
         add(p._tail, 0, n * int(todo.sum())) or sample(p, s, n, todo)
     )
@@ -288,7 +291,7 @@ def counted(b):
     try:
         yield
     finally:
-        tail_class.finish, Path._sample, Probe.imputed = finish, sample, imputed
+        Tail.finish, Path._sample, Probe.imputed = finish, sample, imputed
 
 
 @contextlib.contextmanager
