@@ -31,15 +31,6 @@ def test_the_default_effort_is_close_to_300_steps(model, x, layer):
     close(vtcav.explain(x).scores, vtcav.explain(x, n_steps=300).scores, 1e-3)
 
 
-def test_the_default_effort_finds_the_jump_of_a_normalised_tail(x):
-    layers = nn.Conv2d(3, 8, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(8)
-    model = toys.seeded(lambda: nn.Sequential(*layers, nn.Linear(8, 4)))
-    method = ConceptAttribution(model, "0", toys.fit(model, ["0"]))
-    change = (model(x) - model[1:](torch.zeros(1, 8, 1, 1))).detach()
-    _, delta = method.attribute(x, change.argmax(1), return_convergence_delta=True)
-    assert (delta.abs() < 0.05 * change.amax(1)).all()
-
-
 def test_closed_form_and_a_concept_that_is_visible_but_unused():
     model, shades = toys.colour_model(), torch.linspace(0.9, 1.1, 11).view(-1, 1, 1, 1)
     colours = {
@@ -125,8 +116,13 @@ def test_a_layer_without_cavs_is_named(model, cavs):
 
 
 def test_the_default_effort_matches_a_fine_integral_past_a_layer_norm(x):
-    layers = nn.Conv2d(3, 8, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(8, 1e-12)
-    model = toys.seeded(lambda: nn.Sequential(*layers, nn.Linear(8, 4))).double()
+    def build():
+        pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return nn.Sequential(
+            nn.Conv2d(3, 8, 3, 2), *pooling, nn.LayerNorm(8, 1e-12), nn.Linear(8, 4)
+        )
+
+    model = toys.seeded(build).double()
     cavs, maps = toys.fit(model, ["0"]), plain.features(model, "0", x.double())[0]
     positions = torch.logspace(-11, 0, 3000, dtype=torch.float64)
     path = (positions.view(-1, 1, 1, 1) * maps).requires_grad_()

@@ -83,7 +83,8 @@ class Path:
         """
         tail = self._tail
         count = points_per_panel(tail.macs, tail.model_macs)
-        scale = self.change.abs() if tail.head.one_logit else self.change.relu()
+        # The largest gain, unless every logit falls and that would ask for needless precision.
+        scale = torch.maximum(self.change, 0.1 * self.change.abs())
         rounding = 8 * torch.finfo(tail.features.dtype).eps * self._logits[1].abs().amax(1)
         tolerance = torch.maximum(_TOLERANCE * scale.amax(1), rounding)
         pending = wanted[panels.images]
