@@ -32,6 +32,7 @@ from captum_vtcav.concepts.integration import Path
 from captum_vtcav.model.inputs import Inputs
 from captum_vtcav.model.network import Network
 from captum_vtcav.model.tail import Tail
+from captum_vtcav.road.masks import removal_masks
 from captum_vtcav.road.probe import Probe
 from tests.benchmarks.common import arguments, class_files, concept_folders, load, pretrained, timed
 
@@ -220,14 +221,20 @@ def road(b, layer):
 
 
 def road_quantus(b, layer):
-    """Quantus removes the most relevant pixels only, so it gets eight percentages."""
+    """Quantus 0.6's ROAD class fails on colour images, so its imputer runs on our eight masks."""
     maps = vt.ClassActivationMap(b.model, layer).attribute(b.x, TARGET)
-    peer = quantus.ROAD(percentages=list(range(10, 90, 10)), disable_warnings=True)
-    arrays = b.x[:1].cpu().numpy(), np.array([TARGET]), maps[:1].cpu().numpy()
+    masks = removal_masks(maps[:1, 0].cpu(), [20, 40, 60, 80], "random", 0).flatten(0, 2)
+
+    def peer():
+        image = b.x[0].cpu().numpy()
+        filled = [quantus.noisy_linear_imputation(image, np.flatnonzero(mask)) for mask in masks]
+        with torch.no_grad():
+            b.model(torch.tensor(np.stack(filled)).to(b.x))
+
     return Case(
         lambda: vt.ROADMetric(b.model).score(b.x, maps, TARGET),
         lambda: road_floor(b),
-        lambda: peer(b.model, *arrays, device=b.device),
+        peer,
         len(b.x),
     )
 
