@@ -63,7 +63,7 @@ class Panels:
     def _logarithmic(self) -> Tensor:
         """Past that jump the gradient falls as 1 / position, for which such cells are exact."""
         low, high = self.roots.T
-        return (low > 0) & (high > 2.5 * low)
+        return torch.logical_and(low > 0, high > 2.5 * low)
 
 
 def points_per_panel(tail_macs: int, model_macs: int) -> int:
