@@ -90,6 +90,12 @@ def test_outputs_and_code_that_cannot_be_replayed(wrap, x, expected):
     agree(found, expected, 1e-3)
 
 
+def test_captums_explainers_get_bare_logits(model, x):
+    wrapped = Wrapped(lambda z: {"logits": z})
+    found = vt.ROADMetric(wrapped, Saliency(wrapped)).attribute(x, 1)
+    close(found, vt.ROADMetric(model, Saliency(model)).attribute(x, 1))
+
+
 def test_a_branch_on_values_is_followed_for_each_image(x):
     model = Wrapped(lambda z: z if z[0, 0] > threshold else z.flip(1)).eval()
     threshold = toys.net()(x)[:, 0].mean().item()

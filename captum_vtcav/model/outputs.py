@@ -47,14 +47,20 @@ def with_main_tensor(output: Any, tensor: Tensor) -> Any:
     return changed
 
 
-def negate_output(twin: Twin) -> None:
-    def negate(module: object, args: Any, output: Any) -> Any:
-        tensor = main_tensor(output)
-        return output if tensor is None else with_main_tensor(output, -tensor)
+def adapt_output(twin: Twin, *, unwrapped: bool, negated: bool) -> None:
+    """Make the twin's model return its bare logits, or their negation, or both."""
 
-    if "" not in twin.modules:
+    def adapt(module: object, args: Any, output: Any) -> Any:
+        tensor = main_tensor(output)
+        if tensor is None:
+            return output
+        tensor = -tensor if negated else tensor
+        return tensor if unwrapped else with_main_tensor(output, tensor)
+
+    if "" in twin.modules:
+        twin.modules[""].register_forward_hook(adapt)
+    elif negated:
         raise ValueError("To explain the negative class, the explainer must wrap a single module.")
-    twin.modules[""].register_forward_hook(negate)
 
 
 @dataclass(frozen=True)

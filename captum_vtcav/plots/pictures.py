@@ -46,6 +46,7 @@ def heat(values: Tensor, size: tuple[int, ...]) -> NDArray[np.float32]:
     """A map on any grid, stretched over the `picture` of an image of spatial `size`."""
     size = _SIGNAL_CANVAS[1:] if len(size) == 1 else size
     mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
+    mode = "area" if values.shape[-1] > size[-1] else mode  # a long signal on its canvas
     resized = functional.interpolate(values.detach().float().cpu()[None, None], size, mode=mode)[0]
     if len(size) == 1:
         return resized.expand(_SIGNAL_CANVAS).numpy()
@@ -96,7 +97,7 @@ def _standardisation(image: Tensor, transform: Any) -> tuple[Tensor, Tensor]:
 def _montage(volume: Tensor) -> Tensor:
     """Four evenly spaced slices of (C, D, H, W), in reading order."""
     depths = ((torch.arange(_SLICES) + 0.5) * volume.shape[1] / _SLICES).long()
-    slices = volume[:, depths].unbind(1)
+    slices = functional.pad(volume[:, depths], (1, 1, 1, 1)).unbind(1)  # a gap between them
     return torch.cat([torch.cat(slices[:2], 2), torch.cat(slices[2:], 2)], 1)
 
 

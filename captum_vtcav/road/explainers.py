@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from captum_vtcav.model.outputs import negate_output
+from captum_vtcav.model.outputs import adapt_output
 from captum_vtcav.model.twin import Twin
 from captum_vtcav.road.masks import as_maps
 from captum_vtcav.road.probe import Probe
@@ -41,12 +41,14 @@ def explain_with(explainer: Explainer, probe: Probe, *, check: bool = True) -> T
     while hasattr(innermost, "attribution_method"):
         innermost = innermost.attribution_method
     ours = type(innermost).__module__.startswith("captum_vtcav.")
+    # Captum itself cannot read logits out of an object or dict.
+    unwrapped = not ours and isinstance(getattr(innermost, "forward_func", None), nn.Module)
     name = f"The attribution of {explainer_name(explainer)}"
 
     def run(rows: Tensor, target: Any, *, negated: bool = False) -> Tensor:
         twin = Twin(method.attribute, hookable=True)
-        if negated:
-            negate_output(twin)
+        if negated or unwrapped:
+            adapt_output(twin, unwrapped=unwrapped, negated=negated)
         part = inputs[rows].to(twin.device, twin.dtype)
         images, *extra = part.arguments([part.images.clone().requires_grad_(), *part.rows[1:]])
         more = {"additional_forward_args": tuple(extra)} if extra else {}
