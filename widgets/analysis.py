@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from captum_vtcav.cams.formulas import class_activation_maps
+from captum_vtcav.cams.formulas import class_activation_maps, graph_for
 from captum_vtcav.concepts.cavset import CAVSet
 from captum_vtcav.concepts.scoring import Scorer
 from captum_vtcav.concepts.visual_tcav import VisualTCAV
@@ -124,7 +124,7 @@ class Analysis:
                     self.model, self.layers or None, self._layout, multi_label=self.multi_label
                 )
             )
-            ((_, result),) = (scorer or network).passes(inputs, resumable=True)
+            ((_, result),) = (scorer or network).passes(inputs, "everything")
             head = result.program.head
             self.layers, self.classes = network.layers, Classes(head, self.class_names)
             return Look(
@@ -154,7 +154,7 @@ class Analysis:
         self, index: int, look: Look, layer: str, target: int, methods: Sequence[str]
     ) -> Result[dict[str, Tensor]]:
         def compute() -> dict[str, Tensor]:
-            network = Network(self.model, [layer], self.layout(layer))
+            network = Network(self.model, [layer], self.layout(layer), graph=graph_for(methods))
             inputs, classes = Inputs.of(look.image, self.extra), torch.tensor([target])
             maps = class_activation_maps(network, inputs, classes, methods, seed=0)
             return {name: values.cpu() for name, values in maps.items()}

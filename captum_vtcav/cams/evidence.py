@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from captum_vtcav.model.backward import class_gradients
 from captum_vtcav.model.batching import in_chunks
-from captum_vtcav.model.biases import BiasPass
+from captum_vtcav.model.biases import biased_outputs
 from captum_vtcav.model.inputs import Inputs, precise
 from captum_vtcav.model.maps import resize, unit_range
 from captum_vtcav.model.network import Network, Pass
@@ -24,13 +25,16 @@ class Evidence:
     def __init__(
         self, network: Network, result: Pass, inputs: Inputs, classes: Tensor, seed: int
     ) -> None:
-        self._network, self._result, self._inputs = network, result, network.place(inputs)
+        self._network, self._result, self._inputs = network, result, inputs
         (self._layer,) = network.layers
-        self.features = precise(result.features(self._layer))
-        self._classes = classes.to(self.features.device)
+        self._classes = classes.to(result.program.device)
         self._gradient: Tensor | None = None
         self.size = inputs.images.shape[2:]
         self.seed = seed
+
+    @cached_property
+    def features(self) -> Tensor:
+        return precise(self._result.features(self._layer))
 
     @property
     def gradient(self) -> Tensor:
@@ -43,23 +47,21 @@ class Evidence:
     @cached_property
     def bias_terms(self) -> Tensor:
         """FullGrad's sum, (N, *size). Its backward pass also yields `gradient`."""
-        backward = BiasPass(self._result.program)
-
-        def work(rows: slice) -> tuple[Tensor, Tensor]:
-            inputs = self._inputs[rows]
-            at_image, at_features, biases = backward(inputs, self._classes[rows], self._layer)
-            by_grid = {self.size: _scaled_sum(at_image * inputs.images, torch.ones(1))}
-            for bias, gradient in biases:
-                grid = gradient.shape[2:]
-                by_grid[grid] = _scaled_sum(gradient, bias) + by_grid.get(grid, 0)
+        tape, site = self._result.program.tape, self._result.program.sites[self._layer]
+        image, biases = tape.inputs[0], dict(biased_outputs(tape))
+        terms, at_features = [], []
+        chunks = class_gradients(self._result, self._classes, [image, site.value, *biases])
+        for rows, (at_image, at_layer, *at_biases) in chunks:
+            products = (at_image * self._result.values[image][rows])[:, 0]
+            by_grid = {self.size: _scaled_sum(products, products.new_ones(1))}
+            for bias, gradient in zip(biases.values(), at_biases, strict=True):
+                grid = gradient.shape[3:]
+                by_grid[grid] = _scaled_sum(gradient[:, 0], bias) + by_grid.get(grid, 0)
             # Resizing is linear, so it can wait until all channels of a grid are summed.
-            return torch.cat([resize(m, self.size) for m in by_grid.values()], 1).sum(
-                1
-            ), at_features
-
-        parts = [part for _, part in in_chunks(len(self._inputs), backward.rows_at_once, work)]
-        terms, self._gradient = (torch.cat(column) for column in zip(*parts, strict=True))
-        return terms
+            terms.append(torch.cat([resize(m, self.size) for m in by_grid.values()], 1).sum(1))
+            at_features.append(site.grid.features(at_layer))
+        self._gradient = torch.cat(at_features)
+        return torch.cat(terms)
 
     def ablation_drops(self) -> Tensor:
         """(N, C): how far the logit falls when a channel is zeroed."""
@@ -86,13 +88,13 @@ class Evidence:
         blank = flat.amax(2) == flat.amin(2)
         first_blank = blank & (blank.cumsum(1) == 1)
         images, channels = (~blank | first_blank).nonzero().T
-        logits = flat.new_zeros(blank.shape)
+        logits, placed = flat.new_zeros(blank.shape), self._network.place(self._inputs)
 
         def work(rows: slice) -> Tensor:
             chosen = self.features[images[rows], channels[rows], None]
             masks = unit_range(resize(chosen, self.size, align_corners=True), 2)
             masks *= ~blank[images[rows], channels[rows]].view(-1, *[1] * (masks.ndim - 1))
-            inputs = self._inputs[images[rows].cpu()]
+            inputs = placed[images[rows]]
             found = self._network.logits(inputs.with_images(inputs.images * masks))
             return found.gather(1, self._classes[images[rows], None])[:, 0]
 

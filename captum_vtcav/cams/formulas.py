@@ -7,7 +7,7 @@ to [0, 1]. The definitions follow pytorch-grad-cam 1.5.7; docs/metacam.md lists 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from torch import Tensor
 from captum_vtcav.cams.evidence import Evidence
 from captum_vtcav.model.inputs import Inputs
 from captum_vtcav.model.maps import resize, unit_range
-from captum_vtcav.model.network import Network
+from captum_vtcav.model.network import Network, Reading
+from captum_vtcav.model.recording import Graph
 
 
 def gradcam(e: Evidence) -> Tensor:
@@ -111,12 +112,18 @@ def check_method(name: str) -> str:
     return name
 
 
+def graph_for(methods: Container[object]) -> Graph:
+    """What a network must be told for `class_activation_maps` with these methods."""
+    return "image" if "fullgrad" in methods else "layers"
+
+
 def class_activation_maps(
     network: Network, inputs: Inputs, classes: Tensor, methods: Sequence[str], seed: int
 ) -> dict[str, Tensor]:
     """Each method's maps, (N, *size), from the same passes. A map may be constant or not finite."""
     parts: dict[str, list[Tensor]] = {name: [] for name in methods}
-    for rows, result in network.passes(inputs, resumable=True) if methods else ():
+    reading: Reading = "images" if list(parts) == ["fullgrad"] else "tails"
+    for rows, result in network.passes(inputs, reading) if methods else ():
         evidence = Evidence(network, result, inputs[rows], classes[rows], seed)
         for name in sorted(parts, key=lambda name: name != "fullgrad"):
             coarse = unit_range(FORMULAS[name](evidence).relu(), 1)

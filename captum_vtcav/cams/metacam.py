@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from captum_vtcav.cams.explanation import METACAM, MetaCAMExplanation
-from captum_vtcav.cams.members import Fusion, MemberMaps, Methods, name_members
+from captum_vtcav.cams.members import Fusion, Member, MemberMaps, Methods, name_members
 from captum_vtcav.cams.single import CAMMethod
 from captum_vtcav.cams.study import Study, name_groups
 from captum_vtcav.images.sources import digest
@@ -79,7 +79,9 @@ class MetaCAMEnsemble(CAMMethod):
         internal_batch_size: int | None = None,
     ) -> TensorOrTuple:
         """(N, 1, *size) in [0, 1]."""
-        probe = self._probe(inputs, target, additional_forward_args, internal_batch_size)
+        probe = self._probe(
+            self.members, inputs, target, additional_forward_args, internal_batch_size
+        )
         images = torch.arange(len(probe.inputs))
         members = MemberMaps.compute(self.members, probe)
         fused = members.fuse(list(self.members), self.fusion, probe, images)
@@ -104,7 +106,9 @@ class MetaCAMEnsemble(CAMMethod):
         Args:
             score_members: Give each member the same thresholding and scores, at a sweep each.
         """
-        probe = self._probe(inputs, target, additional_forward_args, internal_batch_size)
+        probe = self._probe(
+            self.members, inputs, target, additional_forward_args, internal_batch_size
+        )
         members = MemberMaps.compute(self.members, probe)
         fused = members.fuse(
             list(self.members), self.fusion, probe, torch.arange(len(probe.inputs))
@@ -141,7 +145,7 @@ class MetaCAMEnsemble(CAMMethod):
         Ctrl-C returns the combinations that are finished. Pass that study as `resume` to go on.
         """
         named, members = name_groups(groups)
-        probe = self._probe(inputs, target, additional_forward_args, internal_batch_size)
+        probe = self._probe(members, inputs, target, additional_forward_args, internal_batch_size)
         study = self._blank_study(named, members, probe)
         if resume is not None:
             study.require_alike(resume)
@@ -159,8 +163,15 @@ class MetaCAMEnsemble(CAMMethod):
     def get_name(cls) -> str:
         return "MetaCAM Ensemble"
 
-    def _probe(self, inputs: TensorOrTuple, target: Target, extra: Any, size: int | None) -> Probe:
-        network = self._network(size, self.multi_label)
+    def _probe(
+        self,
+        members: Mapping[str, Member],
+        inputs: TensorOrTuple,
+        target: Target,
+        extra: Any,
+        size: int | None,
+    ) -> Probe:
+        network = self._network(members.values(), size, self.multi_label)
         return Probe.of(network, Inputs.of(inputs, extra), target, self.removal)
 
     def _control(self, probe: Probe) -> Tensor:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from captum.attr import LayerAttribution
 
-from captum_vtcav.cams.formulas import check_method, class_activation_maps
+from captum_vtcav.cams.formulas import check_method, class_activation_maps, graph_for
 from captum_vtcav.model.inputs import Inputs, TensorOrTuple, like_inputs, require_finite
 from captum_vtcav.model.layout import Layout
 from captum_vtcav.model.network import Network
@@ -26,10 +27,17 @@ class CAMMethod(LayerAttribution):
         self.layer_name = None if layer is None else twin.names[twin.find(layer)]
         self.layout = layout
 
-    def _network(self, batch_size: int | None, multi_label: bool | None = None) -> Network:
-        layers = None if self.layer_name is None else [self.layer_name]
+    def _network(
+        self, methods: Container[object], batch_size: int | None, multi_label: bool | None = None
+    ) -> Network:
         return Network(
-            self.forward_func, layers, self.layout, batch_size, n_default=1, multi_label=multi_label
+            self.forward_func,
+            None if self.layer_name is None else [self.layer_name],
+            self.layout,
+            batch_size,
+            n_default=1,
+            multi_label=multi_label,
+            graph=graph_for(methods),
         )
 
     @property
@@ -72,10 +80,8 @@ class ClassActivationMap(CAMMethod):
         internal_batch_size: int | None = None,
     ) -> TensorOrTuple:
         """(N, 1, *size) in [0, 1]. All zero where the method finds no evidence for the class."""
-        network, batch = (
-            self._network(internal_batch_size),
-            Inputs.of(inputs, additional_forward_args),
-        )
+        network = self._network([self.method], internal_batch_size)
+        batch = Inputs.of(inputs, additional_forward_args)
         target = 0 if target is None and self.method in _CLASS_BLIND else target
         classes = network.program(batch).head.classes(target, len(batch))
         maps = class_activation_maps(network, batch, classes, [self.method], self.seed)[self.method]

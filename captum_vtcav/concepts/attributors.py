@@ -56,7 +56,7 @@ class ConceptMap(_ConceptMethod):
     ) -> TensorOrTuple:
         """(N, K, *grid) in [0, 1]. `target` is accepted for Captum's wrappers, and ignored."""
         scorer = Scorer(self.forward_func, self.cavs, internal_batch_size)
-        passes = scorer.passes(Inputs.of(inputs, additional_forward_args), resumable=False)
+        passes = scorer.passes(Inputs.of(inputs, additional_forward_args), "features")
         maps = [scorer.maps(result, self.layer_name) for _, result in passes]
         return like_inputs(inputs, torch.cat(maps))
 

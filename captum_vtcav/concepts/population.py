@@ -140,7 +140,7 @@ class Population:
     def _run(self) -> Iterator[tuple[ImageBatch, Features]]:
         for batch, inputs in self._stream(self._images):
             self._program = self._network.program(inputs)
-            for rows, result in self._network.passes(inputs, resumable=False):
+            for rows, result in self._network.passes(inputs, "features"):
                 features = {layer: result.features(layer) for layer in self._network.layers}
                 masks = None if batch.masks is None else batch.masks[rows]
                 if masks is not None:

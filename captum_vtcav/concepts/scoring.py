@@ -16,7 +16,7 @@ from captum_vtcav.concepts.cavset import CAVSet
 from captum_vtcav.concepts.integration import Path
 from captum_vtcav.images.sources import Images, Reader, Transform
 from captum_vtcav.model.inputs import Inputs
-from captum_vtcav.model.network import Network, Pass, Program
+from captum_vtcav.model.network import Network, Pass, Program, Reading
 from captum_vtcav.model.twin import Model
 from captum_vtcav.streaming import Stream
 
@@ -59,9 +59,11 @@ class Scorer:
             self._checked.add(program)
         return program
 
-    def passes(self, inputs: Inputs, *, resumable: bool = True) -> Iterator[tuple[slice, Pass]]:
+    def passes(
+        self, inputs: Inputs, reading: Reading = "everything"
+    ) -> Iterator[tuple[slice, Pass]]:
         self.program(inputs)
-        return self.network.passes(inputs, resumable=resumable)
+        return self.network.passes(inputs, reading)
 
     def stream(self, stream: Stream, images: Images, target: Any) -> Iterator[tuple[Pass, Tensor]]:
         """Passes over a whole source, each with the one class for its rows, (N, 1)."""

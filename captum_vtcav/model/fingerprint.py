@@ -10,6 +10,7 @@ from torch import Tensor
 
 _PROJECTIONS = 3
 _MIN_ROWS = 8
+_BLOCKS, _THREADED_ELEMENTS = 8, 2**16
 _SUMMATION_ERROR = 2e-5
 
 
@@ -17,25 +18,36 @@ def fingerprint(weights: Sequence[Tensor]) -> Tensor:
     """One row per tensor: a few fixed projections, then how far rounding can have moved them."""
     if not weights:
         return torch.zeros(0, _PROJECTIONS + 1)
-    device = weights[0].device
-    parts = [_row_sums(weight).to(device, torch.float32) for weight in weights]
-    values, lengths = torch.cat(parts).cpu().double(), torch.tensor([len(part) for part in parts])
-    owner = torch.repeat_interleave(lengths)
-    within = torch.arange(len(values)) - (lengths.cumsum(0) - lengths)[owner]
-    pattern = _pattern(int(lengths.max()), values.device)[:, within]
+    parts = [_row_sums(weight) for weight in weights]
+    if len({part.device for part in parts}) > 1:
+        parts = [part.cpu() for part in parts]
+    values = torch.cat(parts).float().cpu().double()
+    owner, pattern = _pooling(tuple(len(part) for part in parts))
     # The norm of the row sums estimates the tensor's, without reading it a second time.
-    terms = torch.cat([pattern * values, values.square()[None]]).T
-    sums = terms.new_zeros(len(parts), _PROJECTIONS + 1)
-    sums.index_add_(0, owner, terms)
+    terms = torch.cat([pattern, values[None]]).mul_(values)
+    sums = terms.new_zeros(len(terms), len(parts)).scatter_add_(1, owner.expand_as(terms), terms).T
     sums[:, -1] = _rounding(max(weights, key=Tensor.numel)) * sums[:, -1].sqrt()
-    return sums.float()
+    return sums.float().contiguous()
 
 
 def _row_sums(weight: Tensor) -> Tensor:
     if weight.ndim < 2 or weight.shape[0] < _MIN_ROWS:
-        return weight.flatten()
+        return weight if weight.ndim == 1 else weight.flatten()
     matrix = weight.flatten(1).float()
-    return matrix @ _pattern(matrix.shape[1], matrix.device)[0]
+    pattern = _pattern(matrix.shape[1], matrix.device)[0]
+    if matrix.numel() < _THREADED_ELEMENTS or len(matrix) % _BLOCKS:
+        return matrix @ pattern
+    blocks = matrix.unflatten(0, (_BLOCKS, -1))  # one matrix would get one thread
+    return torch.bmm(pattern.expand(_BLOCKS, 1, -1), blocks.mT).view(-1)
+
+
+@lru_cache(maxsize=4)
+def _pooling(lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """For rows of these lengths laid end to end, the row and the pattern at each place."""
+    counts = torch.tensor(lengths)
+    owner = torch.repeat_interleave(counts)
+    within = torch.arange(len(owner)) - (counts.cumsum(0) - counts)[owner]
+    return owner, _pattern(max(lengths), owner.device)[:, within].double()
 
 
 def same_weights(stored: Tensor, current: Tensor) -> bool:

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from captum_vtcav.model import operations
+from captum_vtcav.model.inputs import Inputs
 from captum_vtcav.model.layout import Grid, Layout, NoGridError, infer_grid
+from captum_vtcav.model.recording import record
 from captum_vtcav.model.tape import Call, Tape, Value
 from captum_vtcav.model.twin import Twin
 
@@ -29,14 +31,20 @@ class Site:
 
 
 def locate(
-    twin: Twin, tape: Tape, module: nn.Module, hint: Layout, *, allow_single_cell: bool = False
+    twin: Twin,
+    tape: Tape,
+    example: Inputs,
+    module: nn.Module,
+    hint: Layout,
+    *,
+    allow_single_cell: bool = False,
 ) -> Site:
     try:
         return _site(twin, tape, module, hint, allow_single_cell)
     except NoGridError as problem:
         order = list(twin.modules)
         position = order.index(twin.names[module])
-        usable = [site.name for site in usable_sites(twin, tape)]
+        usable = [site.name for site in usable_sites(twin, record(twin, example, None))]
         nearby = sorted(usable, key=lambda name: abs(order.index(name) - position))[:5]
         raise ValueError(
             f"Layer {twin.names[module]!r} {problem}. "

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from captum_vtcav.model.batching import check_batch_size, in_chunks, rows_at_once
 from captum_vtcav.model.fingerprint import fingerprint
@@ -15,14 +16,17 @@ from captum_vtcav.model.inputs import Inputs, TensorOrTuple, isolated
 from captum_vtcav.model.layers import default_layers, locate, usable_sites
 from captum_vtcav.model.layout import Layout
 from captum_vtcav.model.outputs import Head
-from captum_vtcav.model.recording import record
+from captum_vtcav.model.recording import Graph, record
 from captum_vtcav.model.replay import Kernels, Replay
 from captum_vtcav.model.rerun import Rerun
 from captum_vtcav.model.tail import Tail
-from captum_vtcav.model.tape import Value
+from captum_vtcav.model.tape import Tape, Value
 from captum_vtcav.model.twin import Layer, Model, Twin
 
 Layouts = Layout | Mapping[str, Layout] | None
+
+Reading = Literal["images", "features", "tails", "everything"]
+"""How much a pass provides: each adds to the one before, and the last adds the logits."""
 
 _PROGRAMS_KEPT = 8
 
@@ -32,6 +36,7 @@ class Network:
 
     Args:
         layers: Those to read. `None` takes the last `n_default` default layers.
+        graph: How far back the first image will be differentiated, so that its recording serves.
     """
 
     def __init__(
@@ -43,10 +48,11 @@ class Network:
         *,
         n_default: int = 7,
         multi_label: bool | None = None,
+        graph: Graph = None,
     ) -> None:
         check_batch_size(batch_size)
         self.twin = Twin(model)
-        self.batch_size = batch_size
+        self.batch_size, self.graph = batch_size, graph
         problem = getattr(getattr(self.twin.call, "config", None), "problem_type", None)
         declared = problem == "multi_label_classification" or None  # by a Hugging Face model
         self.multi_label = declared if multi_label is None else multi_label
@@ -80,19 +86,28 @@ class Network:
         """The model as recorded for images of this size."""
         if inputs.signature not in self._programs:
             example = self.place(inputs[:1])
-            if self._names is None:
-                tape = record(self.twin, example, ())
-                self._names = default_layers(self.twin, tape, self.layout(None))[-self._n_default :]
-            program = Program(self, example, allow_single_cell=bool(self._programs))
+            tape = self._record(example)
+            program = Program(self, tape, example, allow_single_cell=bool(self._programs))
             if len(self._programs) == _PROGRAMS_KEPT:
                 del self._programs[next(iter(self._programs))]
             self._programs[inputs.signature] = program
         return self._programs[inputs.signature]
 
-    def passes(self, inputs: Inputs, *, resumable: bool) -> Iterator[tuple[slice, Pass]]:
-        """Run the images in chunks. A resumable pass has logits and tails besides features."""
+    def _record(self, example: Inputs) -> Tape:
+        twin = self.twin
+        if self._names is None:
+            tape = record(twin, example, None, self.graph)
+            self._names = default_layers(twin, tape, self.layout(None))[-self._n_default :]
+            calls = (tape.calls[twin.find(name)][0] for name in self._names)
+            # A layer that only hands on its input needs a value of its own.
+            if all(call.first_op < call.end_op for call in calls):
+                return tape
+        return record(twin, example, set(map(twin.find, self._names)), self.graph)
+
+    def passes(self, inputs: Inputs, reading: Reading) -> Iterator[tuple[slice, Pass]]:
+        """Run the images in chunks."""
         program = self.program(inputs)
-        return self._passes(program, inputs, program.wanted(resumable))
+        return self._passes(program, inputs, program.wanted(reading))
 
     def logits(self, inputs: Inputs) -> Tensor:
         program = self.program(inputs)
@@ -102,7 +117,7 @@ class Network:
     def _passes(
         self, program: Program, inputs: Inputs, wanted: Sequence[Value]
     ) -> Iterator[tuple[slice, Pass]]:
-        first = program.take_recorded(self.place(inputs[:1]), wanted)
+        first = program.take_recorded(inputs, wanted)
         if first is not None:
             yield slice(0, 1), first
         yield from in_chunks(
@@ -116,18 +131,24 @@ class Network:
 class Program:
     """A tape with the means to run it."""
 
-    def __init__(self, network: Network, example: Inputs, *, allow_single_cell: bool) -> None:
+    def __init__(
+        self, network: Network, tape: Tape, example: Inputs, *, allow_single_cell: bool
+    ) -> None:
         twin = network.twin
-        modules = {name: twin.find(name) for name in network.layers}
-        self.tape = tape = record(twin, example, set(modules.values()))
+        self.tape = tape
         self._places = {key: place for place, key in enumerate(twin.weights)}
         self.device = example.images.device
         self.batch_size, self._multi_label = network.batch_size, network.multi_label
         self.sites = {
             name: locate(
-                twin, tape, module, network.layout(name), allow_single_cell=allow_single_cell
+                twin,
+                tape,
+                example,
+                twin.find(name),
+                network.layout(name),
+                allow_single_cell=allow_single_cell,
             )
-            for name, module in modules.items()
+            for name in network.layers
         }
         self.engine = Rerun(tape, twin, example) if tape.obstacle else Replay(tape, network.kernels)
         self.rows_at_once = self.batch_size or rows_at_once(tape.ops, self.device, gradients=False)
@@ -146,38 +167,47 @@ class Program:
         rows = fingerprint(used)
         return {name: rows[places[:count].argsort()] for name, count in counts.items()}
 
-    def wanted(self, resumable: bool) -> list[Value]:
-        values = [site.value for site in self.sites.values()]
-        if resumable:
+    def wanted(self, reading: Reading) -> list[Value]:
+        values = [site.value for site in self.sites.values() if reading != "images"]
+        if reading in ("tails", "everything"):
             end = self.head.value
-            values += [end, *(c for value in values for c in self.engine.context(value, end))]
+            values += [c for value in values for c in self.engine.context(value, end)]
+            values += [end] * (reading == "everything")
         return list(dict.fromkeys(values))
 
     def run(self, inputs: Inputs, wanted: Sequence[Value]) -> Pass:
         given = {value: t[:, None] for value, t in zip(self.tape.inputs, inputs.rows, strict=True)}
-        return Pass(self, dict(zip(wanted, self.engine.run(given, wanted), strict=True)))
+        return self._pass(given, wanted, {})
 
-    def take_recorded(self, image: Inputs, wanted: Sequence[Value]) -> Pass | None:
-        """The pass that made the tape, once, if it was of this image."""
-        example, self._example = self._example, None
-        if example is None or not all(map(torch.equal, example.rows, image.rows)):
+    def take_recorded(self, inputs: Inputs, wanted: Sequence[Value]) -> Pass | None:
+        """The pass that made the tape, once, if it was of the first of these images."""
+        tape, example, self._example = self.tape, self._example, None
+        if example is None:
             return None
-        known = dict(zip(self.tape.inputs, example.rows, strict=True))
-        known = self.tape.known | known
-        for site in self.sites.values():
-            if site.value.producer and site.value.producer.inputs[0] in known:
-                known[site.value] = known[site.value.producer.inputs[0]]
-        self.tape.known = {v: t for v, t in known.items() if v is self.tape.output}
-        given = {value: tensor[None] for value, tensor in known.items()}
-        return Pass(self, dict(zip(wanted, self.engine.run(given, wanted), strict=True)))
+        known, edges = tape.known | dict(zip(tape.inputs, example.rows, strict=True)), tape.edges
+        tape.known, tape.edges = {v: t for v, t in known.items() if v is tape.output}, {}
+        pairs = zip(example.rows, inputs[:1].rows, strict=True)
+        if not all(torch.equal(recorded, row.to(recorded)) for recorded, row in pairs):
+            return None
+        for op in (site.value.producer for site in self.sites.values()):
+            if op and op.name == "identity" and op.inputs[0] in known:
+                known[op.outputs[0]] = known[op.inputs[0]]
+        return self._pass({value: tensor[None] for value, tensor in known.items()}, wanted, edges)
+
+    def _pass(
+        self, given: dict[Value, Tensor], wanted: Sequence[Value], edges: dict[Value, GradientEdge]
+    ) -> Pass:
+        values = dict(zip(wanted, self.engine.run(given, wanted), strict=True))
+        return Pass(self, {value: given[value] for value in self.tape.inputs} | values, edges)
 
 
 class Pass:
     """What one forward pass left of a few images."""
 
-    def __init__(self, program: Program, values: dict[Value, Tensor]) -> None:
-        self.program = program
-        self.values = values
+    def __init__(
+        self, program: Program, values: dict[Value, Tensor], edges: dict[Value, GradientEdge]
+    ) -> None:
+        self.program, self.values, self.edges = program, values, edges
 
     @cached_property
     def logits(self) -> Tensor:
@@ -212,6 +242,6 @@ def list_layers(
         (512, 7, 7)
     """
     network = Network(model)
-    tape = network.program(Inputs.of(inputs, additional_forward_args)).tape
+    tape = record(network.twin, network.place(Inputs.of(inputs, additional_forward_args)[:1]), None)
     sites = usable_sites(network.twin, tape, layout or Layout())
     return {site.name: (site.grid.channels, *site.grid.shape) for site in sites}

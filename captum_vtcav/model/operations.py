@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable
-from typing import Any
 
 from torch import Tensor
-from torch.nn import functional
 
 from captum_vtcav.model.tape import Op, Value, leaves
 
@@ -66,26 +64,6 @@ def uses_running_statistics(op: Op) -> bool:
 
 def weight_bytes(ops: Iterable[Op]) -> int:
     return sum(op.argument(1, "weight").nbytes for op in ops if op.name in _WEIGHTED)
-
-
-def covers_input(op: Op) -> bool:
-    """Whether this is a convolution whose kernel fits its input just once, as in VGG's head."""
-    if op.name not in CONVOLUTIONS or op.inputs != [op.argument(0, "input")]:
-        return False
-    unpadded = op.argument(4, "padding", 0) in (0, (0,), (0, 0), (0, 0, 0))
-    return unpadded and op.argument(1, "weight").shape[1:] == op.inputs[0].shape[1:]
-
-
-def dense_convolution(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any
-) -> Tensor:
-    """A convolution routine would first copy what may be a huge matrix."""
-    flat = functional.linear(input.flatten(1), weight.flatten(1), bias)
-    return flat.view(*flat.shape, *[1] * (input.ndim - 2))
-
-
-def is_sliding_convolution(op: Op) -> bool:
-    return op.name in CONVOLUTIONS and op.function is not dense_convolution
 
 
 def macs(ops: Iterable[Op]) -> int:

@@ -118,6 +118,12 @@ class Head:
         logits = precise(stacked.reshape(len(stacked), -1))
         return torch.cat([-logits, logits], 1) if self.one_logit else logits
 
+    def seeds(self, classes: Tensor) -> Tensor:
+        """The gradient of each row's score for its class, at the logits."""
+        if self.one_logit:
+            return 2.0 * classes[:, None] - 1
+        return (classes[:, None] == torch.arange(self.n_classes, device=classes.device)).float()
+
     def probabilities(self, scores: Tensor) -> Tensor:
         return scores.sigmoid() if self.independent else scores.softmax(-1)
 

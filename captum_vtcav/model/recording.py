@@ -7,34 +7,51 @@ for, such as a branch on a tensor's value, is noted as the tape's `obstacle`.
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from captum_vtcav.model import operations
+from captum_vtcav.model import kernels, operations
 from captum_vtcav.model.inputs import Inputs
 from captum_vtcav.model.outputs import main_tensor, with_main_tensor
 from captum_vtcav.model.tape import Call, Op, Tape, Value, leaves, substitute
 from captum_vtcav.model.twin import Twin
 
+Graph = Literal["layers", "image"] | None
+"""From where on the recording keeps its autograd graph."""
 
-def record(twin: Twin, example: Inputs, layers: Collection[nn.Module]) -> Tape:
-    """Run one image. The output of each of `layers` becomes a value of its own."""
-    recorder = _Recorder(twin, layers)
-    tape = recorder.tape
+_RECENT_BYTES = 128 * 2**20
+
+
+def record(
+    twin: Twin,
+    example: Inputs,
+    layers: Collection[nn.Module] | None,
+    graph: Graph = None,
+) -> Tape:
+    """Run one image. The output of each of `layers` becomes a value of its own.
+
+    `None` stands for layers that are yet to be chosen, so the last outputs of any module are kept.
+    Only then, or with the whole graph, are the calls of other modules noted.
+    """
     with ExitStack() as stack:
         # Autograd is on so that a tensor made out of our sight gives itself away by its grad_fn.
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_discard, _discard))
+        recorder = _Recorder(twin, layers, graph)
+        stack.callback(recorder.discarding.close)
+        tape = recorder.tape
         tensors = [t.detach().requires_grad_(t.is_floating_point()).clone() for t in example.rows]
         tape.inputs = [recorder.track(tensor) for tensor in tensors]
-        tape.inputs[0].channel_axis = 1
+        tape.has_all_calls = layers is None or graph == "image"
+        observed = layers if layers is not None and not tape.has_all_calls else twin.names
         try:
-            with twin.observed(twin.names, recorder.run_module), recorder:
+            with twin.observed(observed, recorder.run_module), recorder:
                 output = main_tensor(twin.call(*example.arguments(tensors)))
         except Exception as error:
             error.add_note(
@@ -55,10 +72,16 @@ def _discard(_: Any) -> Any:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, twin: Twin, layers: Collection[nn.Module]) -> None:
+    def __init__(self, twin: Twin, layers: Collection[nn.Module] | None, graph: Graph) -> None:
         self.tape = Tape()
-        self._layers = layers
-        self._unused_weights = dict(twin.weights)
+        self._layers, self._graph = layers, graph
+        self._weights, self._unused_weights = twin.weights, dict(twin.weights)
+        self._recent: deque[Value] = deque()
+        self._recent_bytes = 0
+        self._keeps_graph = graph == "image"
+        self.discarding = ExitStack()
+        if not self._keeps_graph:
+            self.discarding.enter_context(saved_tensors_hooks(_discard, _discard))
         self._tracked: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._constants: list[tuple[Tensor, int]] = []
         self._kept: dict[Value, tuple[Tensor, int]] = {}
@@ -87,10 +110,7 @@ class _Recorder(TorchFunctionMode):
                 "Pass the module itself as the model, or call its eval()."
             )
         tensors = leaves((args, kwargs), Tensor)
-        for tensor in tensors:
-            if self._unused_weights.pop(id(tensor), None) is not None:
-                self.tape.weights.append(tensor)
-        values = [self._value(tensor) for tensor in tensors]
+        values = list(map(self._value, tensors))
         if name in operations.FACTORIES or not any(values):
             if name.startswith(("rand", "bernoulli", "normal_", "uniform_")):
                 raise ValueError(f"The model draws random numbers ({name}) even in eval mode.")
@@ -117,10 +137,11 @@ class _Recorder(TorchFunctionMode):
         supply = iter(held)
         op_args, op_kwargs = substitute((args, kwargs), Tensor, lambda _: next(supply))
         op = Op(name, func, op_args, op_kwargs, [value for value in values if value])
-        if operations.covers_input(op):
-            op.function = operations.dense_convolution
+        op.function = kernels.quickest(op)
+        if in_place and values[0] and tensors[0]._is_view():  # autograd rewrites its history
+            self.tape.edges.pop(values[0], None)
         result = op.function(*args, **kwargs)
-        outputs = leaves(result, Tensor)
+        outputs = [result] if isinstance(result, Tensor) else leaves(result, Tensor)
         if not in_place and any(result is tensor for tensor in tensors) and "out" not in kwargs:
             return result  # a cast or copy that had nothing to do
         if not outputs or name == "as_strided" or "out" in kwargs:
@@ -156,16 +177,20 @@ class _Recorder(TorchFunctionMode):
 
     def _append(self, op: Op, outputs: list[Tensor]) -> None:
         op.outputs = [self.track(tensor, op) for tensor in outputs]
-        for value in op.outputs:
-            value.channel_axis = operations.channel_axis(op, value)
         self.tape.ops.append(op)
 
     def track(self, tensor: Tensor, producer: Op | None = None) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, producer)
         self._tracked[id(tensor)] = weakref.ref(tensor), value, tensor._version
+        if self._keeps_graph and (node := tensor.grad_fn) is not None:
+            self.tape.edges[value] = GradientEdge(node, tensor.output_nr)
         return value
 
     def _value(self, tensor: Tensor) -> Value | None:
+        if id(tensor) in self._weights:
+            if self._unused_weights.pop(id(tensor), None) is not None:
+                self.tape.weights.append(tensor)
+            return None
         reference, value, version = self._tracked.get(id(tensor), (None, None, 0))
         if reference is not None and reference() is tensor:
             if version != tensor._version:
@@ -196,7 +221,14 @@ class _Recorder(TorchFunctionMode):
         try:
             tensor = main_tensor(output)
             value = None if tensor is None else self._value(tensor)
-            if tensor is not None and value is not None and module in self._layers:
+            if tensor is None or value is None:
+                pass
+            elif self._layers is None:
+                self._keep_for_a_while(value, tensor)
+            elif module in self._layers:
+                if self._graph == "layers":
+                    self._keeps_graph = True
+                    self.discarding.close()
                 # An identity layer returns its input, which other branches may use as well.
                 own = tensor.clone()
                 self._keep_live_values()
@@ -207,6 +239,14 @@ class _Recorder(TorchFunctionMode):
             return output
         finally:
             self._paused = False
+
+    def _keep_for_a_while(self, value: Value, tensor: Tensor) -> None:
+        if value not in self._kept:
+            self._kept[value] = tensor, tensor._version
+            self._recent.append(value)
+            self._recent_bytes += value.nbytes
+        while self._recent_bytes > _RECENT_BYTES:
+            self._recent_bytes -= self._kept.pop(self._recent.popleft())[0].nbytes
 
     def _keep_live_values(self) -> None:
         """What the rest of the model needs can only be among the tensors that are alive now."""
@@ -219,6 +259,12 @@ class _Recorder(TorchFunctionMode):
         self._keep_live_values()
         if any(tensor._version != version for tensor, version in self._constants):
             self._obstruct("a constant is changed in place after its use")
+        if self.tape.obstacle:
+            self.tape.edges.clear()
+        self.tape.inputs[0].channel_axis = 1
+        for op in self.tape.ops:
+            for value in op.outputs:
+                value.channel_axis = operations.channel_axis(op, value)
         self.tape.known = {
             value: tensor.detach()
             for value, (tensor, version) in self._kept.items()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from captum_vtcav.model import operations
 from captum_vtcav.model.inputs import precise
+from captum_vtcav.model.kernels import is_sliding_convolution
 from captum_vtcav.model.tape import Op, Tape, Value
 
 Relu = Callable[[Tensor], Tensor]
@@ -92,12 +93,10 @@ class Replay:
             rowwise = operations.is_rowwise(op)
             source, earlier = scratch.get(op.inputs[0], (None, None))
             step = _Step(op.name, op if rowwise else _vectorised(op), op.inputs, op.outputs)
-            if rowwise and operations.is_sliding_convolution(op):
+            if rowwise and is_sliding_convolution(op):
                 step.run = self._convolution(op, None)
             elif rowwise and source and earlier:
-                if operations.uses_running_statistics(op) and operations.is_sliding_convolution(
-                    source
-                ):
+                if operations.uses_running_statistics(op) and is_sliding_convolution(source):
                     earlier.run, earlier.outputs = self._convolution(source, op), op.outputs
                     step = earlier
                 elif op.name == "relu":

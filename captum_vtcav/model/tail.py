@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from captum_vtcav.model import operations
+from captum_vtcav.model.backward import class_gradients
 from captum_vtcav.model.batching import rows_at_once
-from captum_vtcav.model.gradients import gradients
 from captum_vtcav.model.layers import Site, patches_unread
 from captum_vtcav.model.replay import Relu
 from captum_vtcav.model.tape import Value
@@ -38,6 +38,7 @@ class Tail:
                 "reads only its class token. Choose an earlier layer."
             )
         self.features = site.grid.features(source.values[site.value])
+        self._source = source
         self._site, self._values, self._engine = site, source.values, program.engine
         self._context = program.engine.context(site.value, self.head.value)
         self._reach = program.engine.affine_reach(site.value, self.head.value)
@@ -51,11 +52,8 @@ class Tail:
 
     def gradient(self, classes: Tensor) -> Tensor:
         """Of each image's logit for its class, at its features."""
-        features = self.features.detach().requires_grad_()
-        with torch.enable_grad():
-            logits = self(features, torch.arange(len(features)))
-            chosen = logits.gather(1, classes[:, None].to(logits.device))
-        return gradients([chosen], [features])[0]
+        chunks = class_gradients(self._source, classes, [self._site.value])
+        return self._site.grid.features(torch.cat([found for _, (found,) in chunks]))
 
     def enter(self, features: Tensor, images: Tensor) -> list[Tensor]:
         value, grid = self._site.value, self._site.grid

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 _NESTED = (tuple, list, dict, slice)
-_ATOMS = frozenset({int, float, bool, str, type(None)})
+ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -47,8 +48,7 @@ class Op:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(NamedTuple):
     """One run of a module: its first tensor output, and how far the tape had come."""
 
     output: Value | None
@@ -62,11 +62,14 @@ class Tape:
     inputs: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     calls: dict[nn.Module, list[Call]] = field(default_factory=dict)
+    has_all_calls: bool = False
     weights: list[Tensor] = field(default_factory=list)
     """The model's weights in the order of their first use."""
     output: Value | None = None
     known: dict[Value, Tensor] = field(default_factory=dict)
     """Values of the recorded image that spare running it again."""
+    edges: dict[Value, GradientEdge] = field(default_factory=dict)
+    """Where values enter the autograd graph of the recorded image, as far as it was kept."""
     obstacle: str | None = None
     """Why the operations alone do not reproduce the model, if they do not."""
 
@@ -96,7 +99,7 @@ def leaves(tree: Any, kind: type, found: list[Any] | None = None) -> list[Any]:
     """Each instance of `kind` in nested arguments, in the order that `substitute` visits them."""
     found = [] if found is None else found
     for item in _children(tree) if isinstance(tree, _NESTED) else (tree,):
-        if type(item) in _ATOMS and kind is not int:
+        if type(item) in ATOMS and kind is not int:
             continue
         if isinstance(item, _NESTED):
             leaves(item, kind, found)
@@ -108,7 +111,7 @@ def leaves(tree: Any, kind: type, found: list[Any] | None = None) -> list[Any]:
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     if not isinstance(tree, _NESTED):
         return replace(tree) if isinstance(tree, kind) else tree
-    items = [x if type(x) in _ATOMS else substitute(x, kind, replace) for x in _children(tree)]
+    items = [x if type(x) in ATOMS else substitute(x, kind, replace) for x in _children(tree)]
     if isinstance(tree, tuple):
         return tuple(items)
     if isinstance(tree, dict):

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from captum_vtcav.model.tape import ATOMS
+
 Model = Callable[..., Any]
 Layer = nn.Module | str
 Observer = Callable[..., Any]
@@ -31,6 +33,7 @@ _HOOK_STORES = tuple(
     for name, value in vars(nn.Module()).items()
     if "_hooks" in name and isinstance(value, dict)
 )
+_TORCH_STATE = frozenset(vars(nn.Module()))
 
 
 class Twin:
@@ -47,7 +50,10 @@ class Twin:
         self._originals: dict[nn.Module, nn.Module] = {}
         self.weights: dict[int, Tensor] = {}
         self.call: Model = self._rebind(model)
-        self.modules = self._named_modules()
+        self.modules: dict[str, nn.Module] = {}
+        roots = self._roots()
+        for index, root in enumerate(roots):
+            self._name_modules(root, str(index) if len(roots) > 1 else "")
         self.names = {module: name for name, module in reversed(self.modules.items())}
         weights = self.weights.values()
         self.device = next((weight.device for weight in weights), None)
@@ -100,34 +106,33 @@ class Twin:
     def _blocks(self) -> list[str]:
         return [name for name in self.modules if name and name.count(".") < 2]
 
-    def _named_modules(self) -> dict[str, nn.Module]:
-        inner = {child for module in self._originals for child in module.children()}
-        roots = [module for module in self._originals if module not in inner]
+    def _roots(self) -> list[nn.Module]:
         if isinstance(self.call, nn.Module):
-            roots = [self.call]
-        return {
-            name: module
-            for index, root in enumerate(roots)
-            for name, module in root.named_modules(
-                prefix=str(index) if len(roots) > 1 else "", remove_duplicate=False
-            )
-        }
+            return [self.call]
+        inner = {child for module in self._originals for child in module._modules.values()}
+        return [module for module in self._originals if module not in inner]
+
+    def _name_modules(self, module: nn.Module, name: str) -> None:
+        self.modules[name] = module
+        for key, child in module._modules.items():
+            if child is not None:
+                self._name_modules(child, f"{name}.{key}" if name else key)
 
     def _rebind(self, value: Any) -> Any:
         """`value` with each module that it refers to swapped for a copy; itself if none."""
-        if isinstance(value, _PLAIN):
-            return value
         if isinstance(value, _CONTAINERS):
             return self._rebind_items(value)
+        if isinstance(value, _PLAIN):
+            return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value  # ends reference cycles
             self._copies[id(value)] = self._rebind_object(value)
         return self._copies[id(value)]
 
     def _rebind_items(self, items: Any) -> Any:
-        if not items:
+        old = items.values() if isinstance(items, dict) else items
+        if ATOMS.issuperset(map(type, old)):
             return items
-        old = list(items.values() if isinstance(items, dict) else items)
         new = [self._rebind(item) for item in old]
         if all(a is b for a, b in zip(old, new, strict=True)):
             return items
@@ -195,17 +200,21 @@ class Twin:
         state.update(vars(module), training=False, _compiled_call_impl=None)
         transient = module._non_persistent_buffers_set
         for store in ("_parameters", "_buffers"):
-            state[store] = {k: self._share(t, k not in transient) for k, t in state[store].items()}
-        for name, value in state.items():
-            if not isinstance(value, _PLAIN) and (not isinstance(value, dict) or value):
-                state[name] = self._rebind(value)
+            shared = state[store] = state[store].copy()
+            for name, tensor in shared.items():
+                if tensor is not None:
+                    shared[name] = self._share(tensor, name not in transient)
+        for name in filter(state.get, _HOOK_STORES):
+            state[name] = self._rebind(state[name])
         for name in self._own_hooks:
             state[name] = state[name].copy()
+        state["_modules"] = {k: self._rebind(child) for k, child in module._modules.items()}
+        for name, value in state.items():
+            if name not in _TORCH_STATE and type(value) not in ATOMS:
+                state[name] = self._rebind(value)
         return twin
 
-    def _share(self, tensor: Tensor | None, is_weight: bool) -> Tensor | None:
-        if tensor is None:
-            return None
+    def _share(self, tensor: Tensor, is_weight: bool) -> Tensor:
         shared = tensor.clone().detach() if tensor.is_inference() else tensor.detach()
         if is_weight and shared.is_floating_point():
             self.weights[id(shared)] = shared

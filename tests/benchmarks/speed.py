@@ -97,7 +97,7 @@ class Bench:
         """Seconds for the layer's share of the multiply-adds: forwards once, then backwards."""
         network = Network(self.model, [layer])
         with torch.no_grad():
-            ((_, result),) = network.passes(Inputs.of(self.x[:1]), resumable=True)
+            ((_, result),) = network.passes(Inputs.of(self.x[:1]), "everything")
         tail = result.tail(layer)
         return self.forward(4) / 4 * tail.macs / tail.model_macs * (rows + backwards)
 

@@ -84,7 +84,7 @@ def concept_localisation(
 
     def maps_of(source: Images) -> Iterator[tuple[list[Tensor], Tensor]]:
         for batch, inputs in stream(source):
-            for rows, result in scorer.passes(inputs, resumable=False):
+            for rows, result in scorer.passes(inputs, "features"):
                 maps = [scorer.maps(result, layer).cpu() for layer in cavs.layers]
                 yield maps, torch.empty(0) if batch.masks is None else batch.masks[rows]
 
