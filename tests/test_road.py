@@ -25,7 +25,7 @@ def hard_masks(size):
 
 
 @pytest.mark.parametrize(
-    "size", [(224, 224), (97, 61), (1, 40), (3, 3), (1000,), (7, 16, 13), (1, 9, 9)]
+    "size", [(224, 224), (97, 61), (1, 40), (3, 3), (1000,), (30000,), (7, 16, 13), (1, 9, 9)]
 )
 def test_imputation_equals_a_direct_solve(size):
     masks = hard_masks(size)

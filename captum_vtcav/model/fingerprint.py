@@ -22,12 +22,11 @@ def fingerprint(weights: Sequence[Tensor]) -> Tensor:
     if len({part.device for part in parts}) > 1:
         parts = [part.cpu() for part in parts]
     values = torch.cat(parts).float().cpu().double()
-    owner, pattern = _pooling(tuple(len(part) for part in parts))
+    owner, pattern = _pooling(tuple(map(Tensor.numel, parts)))
     # The norm of the row sums estimates the tensor's, without reading it a second time.
-    terms = torch.cat([pattern, values[None]]).mul_(values)
-    sums = terms.new_zeros(len(terms), len(parts)).scatter_add_(1, owner.expand_as(terms), terms).T
+    sums = torch.stack([owner.bincount(row * values, len(parts)) for row in (*pattern, values)], 1)
     sums[:, -1] = _rounding(max(weights, key=Tensor.numel)) * sums[:, -1].sqrt()
-    return sums.float().contiguous()
+    return sums.float()
 
 
 def _row_sums(weight: Tensor) -> Tensor:

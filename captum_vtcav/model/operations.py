@@ -136,10 +136,10 @@ def channel_axis(op: Op, output: Value) -> int | None:
         return None
     axis, before = source.channel_axis, len(source.shape)
     if op.name == "permute":
-        order = [dim % rank for dim in leaves((op.args, op.kwargs), int)]
+        order = [dim % rank for dim in _axes(op)]
         return order.index(axis)
     if op.name == "transpose":
-        first, second = (int(dim) % rank for dim in leaves((op.args, op.kwargs), int))
+        first, second = (dim % rank for dim in _axes(op))
         return {first: second, second: first}.get(axis, axis)
     if source.shape == output.shape or (op.name in ("cat", "concat", "pad") and rank == before):
         others = {v.channel_axis for v in op.inputs if v.shape == source.shape} - {axis, None}
@@ -147,3 +147,8 @@ def channel_axis(op: Op, output: Value) -> int | None:
     if axis == before - 1 and output.shape[-1:] == source.shape[-1:]:
         return rank - 1
     return 1 if axis == 1 and output.shape[:2] == source.shape[:2] else None
+
+
+def _axes(op: Op) -> list[int]:
+    given = (a if isinstance(a, tuple | list) else [a] for a in (*op.args, *op.kwargs.values()))
+    return [axis for group in given for axis in group if isinstance(axis, int)]

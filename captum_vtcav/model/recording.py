@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -109,47 +110,65 @@ class _Recorder(TorchFunctionMode):
                 "A batch norm of the model is in training mode and out of reach. "
                 "Pass the module itself as the model, or call its eval()."
             )
-        tensors = leaves((args, kwargs), Tensor)
-        values = list(map(self._value, tensors))
-        if name in operations.FACTORIES or not any(values):
+        tensors: list[Tensor] = []
+        values: list[Value] = []
+        constants: list[Tensor] = []
+
+        def hold(tensor: Tensor) -> Tensor | Value:
+            if id(tensor) in self._weights:
+                self._use_weight(tensor)
+            elif (value := self._value(tensor)) is None:
+                constants.append(tensor)
+            else:
+                tensors.append(tensor)
+                values.append(value)
+                return value
+            return tensor
+
+        op = Op(name, func, substitute(tuple(args), Tensor, hold), {}, values)
+        if kwargs:
+            op.kwargs = substitute(kwargs, Tensor, hold)
+        if name in operations.FACTORIES or not values:
             if name.startswith(("rand", "bernoulli", "normal_", "uniform_")):
                 raise ValueError(f"The model draws random numbers ({name}) even in eval mode.")
-            with torch.no_grad() if tensors else ExitStack():
+            with torch.no_grad() if values or constants else ExitStack():
                 return func(*args, **kwargs)
-        return self._record(name, func, tuple(args), kwargs, tensors, values)
+        in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+        changed = (args[0] if args else kwargs.get("input")) if in_place else None
+        if constants or (in_place and changed is not tensors[0]):
+            held = partial(self._constant, changed=changed)
+            op.args, op.kwargs = substitute((op.args, op.kwargs), Tensor, held)
+        if changed is tensors[0] and tensors[0]._is_view():  # autograd rewrites its history
+            self.tape.edges.pop(values[0], None)
+        return self._record(op, args, kwargs, tensors, in_place=bool(in_place))
 
     def _record(
         self,
-        name: str,
-        func: Callable[..., Any],
-        args: tuple[Any, ...],
+        op: Op,
+        args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: list[Tensor],
-        values: list[Value | None],
+        *,
+        in_place: bool,
     ) -> Any:
+        name = op.name
         if not torch.is_grad_enabled():
             self._obstruct(f"{name} runs in a custom autograd function or under no_grad")
-        in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
-        held: list[Tensor | Value] = [
-            value or self._constant(tensor, about_to_change=bool(in_place) and tensor is tensors[0])
-            for tensor, value in zip(tensors, values, strict=True)
-        ]
-        supply = iter(held)
-        op_args, op_kwargs = substitute((args, kwargs), Tensor, lambda _: next(supply))
-        op = Op(name, func, op_args, op_kwargs, [value for value in values if value])
         op.function = kernels.quickest(op)
-        if in_place and values[0] and tensors[0]._is_view():  # autograd rewrites its history
-            self.tape.edges.pop(values[0], None)
         result = op.function(*args, **kwargs)
         outputs = [result] if isinstance(result, Tensor) else leaves(result, Tensor)
-        if not in_place and any(result is tensor for tensor in tensors) and "out" not in kwargs:
+        if (
+            not in_place
+            and "out" not in kwargs
+            and id(result) in map(id, (*args, *kwargs.values()))
+        ):
             return result  # a cast or copy that had nothing to do
         if not outputs or name == "as_strided" or "out" in kwargs:
             self._obstruct(f"{name} is applied to a tensor that depends on the image")
         self._purify(op, outputs)
         self._append(op, outputs)
         if self.tape.obstacle is None and not operations.surely_vectorises(op):
-            self._try_batched(op, [t for t, v in zip(tensors, values, strict=True) if v])
+            self._try_batched(op, tensors)
         return result
 
     def _purify(self, op: Op, outputs: list[Tensor]) -> None:
@@ -187,10 +206,6 @@ class _Recorder(TorchFunctionMode):
         return value
 
     def _value(self, tensor: Tensor) -> Value | None:
-        if id(tensor) in self._weights:
-            if self._unused_weights.pop(id(tensor), None) is not None:
-                self.tape.weights.append(tensor)
-            return None
         reference, value, version = self._tracked.get(id(tensor), (None, None, 0))
         if reference is not None and reference() is tensor:
             if version != tensor._version:
@@ -203,8 +218,13 @@ class _Recorder(TorchFunctionMode):
         self._append(Op("unseen", identity, (), {}, next(made, self.tape.inputs)[:1]), [tensor])
         return self.tape.ops[-1].outputs[0]
 
-    def _constant(self, tensor: Tensor, about_to_change: bool) -> Tensor:
-        if about_to_change or tensor.is_inference():
+    def _use_weight(self, weight: Tensor) -> None:
+        if self._unused_weights.pop(id(weight), None) is not None:
+            self.tape.weights.append(weight)
+            self._constants.append((weight, weight._version))
+
+    def _constant(self, tensor: Tensor, changed: Tensor | None) -> Tensor:
+        if tensor is changed or tensor.is_inference():
             return tensor.detach().clone()
         self._constants.append((tensor, tensor._version))
         return tensor.detach() if tensor.requires_grad else tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-_NESTED = (tuple, list, dict, slice)
 ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
@@ -42,7 +41,8 @@ class Op:
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         supply = iter(tensors)
         args, kwargs = substitute((self.args, self.kwargs), Value, lambda _: next(supply))
-        return leaves(self.function(*args, **kwargs), Tensor)
+        result = self.function(*args, **kwargs)
+        return [result] if isinstance(result, Tensor) else leaves(result, Tensor)
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -95,31 +95,35 @@ class Tape:
         return ops
 
 
-def leaves(tree: Any, kind: type, found: list[Any] | None = None) -> list[Any]:
+def leaves(tree: Any, kind: type) -> list[Any]:
     """Each instance of `kind` in nested arguments, in the order that `substitute` visits them."""
-    found = [] if found is None else found
-    for item in _children(tree) if isinstance(tree, _NESTED) else (tree,):
-        if type(item) in ATOMS and kind is not int:
-            continue
-        if isinstance(item, _NESTED):
-            leaves(item, kind, found)
-        elif isinstance(item, kind):
-            found.append(item)
+    found: list[Any] = []
+    substitute(tree, kind, found.append)
     return found
 
 
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    if not isinstance(tree, _NESTED):
-        return replace(tree) if isinstance(tree, kind) else tree
-    items = [x if type(x) in ATOMS else substitute(x, kind, replace) for x in _children(tree)]
+    """A copy of nested arguments, with each instance of `kind` replaced."""
+    if isinstance(tree, kind):
+        return replace(tree)
     if isinstance(tree, tuple):
-        return tuple(items)
+        return tuple(_substitute_each(tree, kind, replace))
     if isinstance(tree, dict):
-        return dict(zip(tree, items, strict=True))
-    return slice(*items) if isinstance(tree, slice) else items
-
-
-def _children(tree: Sequence[Any] | dict[Any, Any] | slice) -> Iterable[Any]:
+        return dict(zip(tree, _substitute_each(tree.values(), kind, replace), strict=True))
     if isinstance(tree, slice):
-        return tree.start, tree.stop, tree.step
-    return tree.values() if isinstance(tree, dict) else tree
+        return slice(*_substitute_each((tree.start, tree.stop, tree.step), kind, replace))
+    return _substitute_each(tree, kind, replace) if isinstance(tree, list) else tree
+
+
+def _substitute_each(items: Iterable[Any], kind: type, replace: Callable[[Any], Any]) -> list[Any]:
+    """This runs for each operation of a model, so the common cases take no further call."""
+    done = []
+    for item in items:
+        exact = type(item)
+        if exact is kind:
+            done.append(replace(item))
+        elif exact in ATOMS or (exact is tuple and ATOMS.issuperset(map(type, item))):
+            done.append(item)
+        else:
+            done.append(substitute(item, kind, replace))
+    return done
