@@ -134,3 +134,29 @@ def test_the_default_effort_matches_a_fine_integral_past_a_layer_norm(x):
     expected = plain.attribution(maps, cavs.at("0"), integrated, change, target).sum((1, 2))
     assert expected.max() > 0.01
     close(ConceptAttribution(model, "0", cavs).score(x[:1], target)[0], expected, 1e-3)
+
+
+@pytest.fixture
+def quick_bfloat16(monkeypatch):
+    monkeypatch.setattr("captum_vtcav.model.tail.has_quick_bfloat16", lambda device: True)
+    monkeypatch.setattr("captum_vtcav.model.tail._REDUCED_MACS", 0)
+
+
+@pytest.mark.parametrize("n_steps", [None, 20])
+def test_reduced_precision_is_close_and_no_default_on_a_cpu(model, cavs, x, n_steps, request):
+    exact = VisualTCAV(model, cavs).explain(x, n_steps=n_steps).scores
+    request.getfixturevalue("quick_bfloat16")
+    assert torch.equal(VisualTCAV(model, cavs).explain(x, n_steps=n_steps).scores, exact)
+    reduced = VisualTCAV(model, cavs, reduced_precision=True).explain(x, n_steps=n_steps).scores
+    assert not torch.equal(reduced, exact)
+    close(reduced, exact, 2e-3)
+
+
+@pytest.mark.usefixtures("quick_bfloat16")
+def test_precision_is_not_reduced_where_it_would_move_the_logits(model, cavs, x):
+    with torch.no_grad():
+        model.second.bn2.bias += 3000  # bfloat16 then keeps nothing of the image's part
+    cavs = cavs.select(["first"])
+    found = ConceptAttribution(model, "first", cavs, reduced_precision=True).score(x, 3)
+    assert found.max() > 0.01
+    assert torch.equal(found, ConceptAttribution(model, "first", cavs).score(x, 3))

@@ -7,7 +7,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from ipywidgets import HTML
 from PIL import Image
 from torch.utils.data import Dataset
 from torchvision.transforms import ToTensor
@@ -18,14 +17,9 @@ from captum_vtcav.plots import pictures
 from captum_vtcav.widgets import Dashboard
 from captum_vtcav.widgets.cache import Cache
 from tests import toys
-from tests.toys import close
+from tests.toys import close, text_of
 
 NAMES = ["cat", "$a_b", "<b>x</b>", "=1+1"]
-
-
-def text_of(widget):
-    own = widget.value if isinstance(widget, HTML) else ""
-    return own + "".join(map(text_of, getattr(widget, "children", ())))
 
 
 def upload(dashboard, name, content):

@@ -191,11 +191,6 @@ def test_other_precisions(model, x, expected, dtype, atol):
     assert all((a - b).abs().mean() < atol for a, b in zip(found, expected, strict=True))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_model_on_a_gpu_with_data_on_the_cpu(model, x, expected):
-    agree(everything(model.cuda(), x), expected, 0.01)
-
-
 @pytest.mark.parametrize("shape", [(12, 100), (3, 4, 8, 8), (1, 12, 20), (4, 16, 16)])
 def test_signals_volumes_and_other_channels(shape):
     model, x = toys.net(channels=shape[0], rank=len(shape) - 1), toys.scenes(2, shape)

@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from ipywidgets import HTML
 from torch import nn
 
 from captum_vtcav import ConceptWarning, fit_cavs
@@ -43,7 +44,7 @@ class Net(nn.Module):
 
 def seeded(build, seed=0):
     """A model in eval mode whose batch norms are not the identity."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = build()
         for module in model.modules():
@@ -105,3 +106,8 @@ def close(found, expected, atol=1e-5):
     torch.testing.assert_close(
         torch.as_tensor(found).detach().double(), expected, atol=atol, rtol=0
     )
+
+
+def text_of(widget):
+    own = widget.value if isinstance(widget, HTML) else ""
+    return own + "".join(map(text_of, getattr(widget, "children", ())))

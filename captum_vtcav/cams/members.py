@@ -84,16 +84,18 @@ class MemberMaps:
 
     @classmethod
     def of(cls, unscaled: Mapping[str, Tensor]) -> MemberMaps:
-        maps = {}
-        dropped: list[dict[str, str]] = [{} for _ in next(iter(unscaled.values()))]
-        for name, raw in unscaled.items():
-            finite = raw.flatten(1).isfinite().all(1)
-            maps[name] = unit_range(raw, 1)
-            maps[name][~finite] = 0
-            for row in (~maps[name].flatten(1).any(1)).nonzero()[:, 0].tolist():
-                dropped[row][name] = (
-                    "its map is constant" if finite[row] else "its map is not finite"
-                )
+        raw = torch.stack(list(unscaled.values()))
+        finite = raw.flatten(2).isfinite().all(2)
+        scaled = unit_range(raw, 2).masked_fill_(
+            ~finite.view(*finite.shape, *[1] * (raw.ndim - 2)), 0
+        )
+        maps, names = dict(zip(unscaled, scaled, strict=True)), list(unscaled)
+        dropped: list[dict[str, str]] = [{} for _ in raw[0]]
+        was_finite = finite.tolist()
+        for member, row in (~scaled.flatten(2).any(2)).nonzero().tolist():
+            dropped[row][names[member]] = (
+                "its map is constant" if was_finite[member][row] else "its map is not finite"
+            )
         for row, reasons in enumerate(dropped):
             if len(reasons) == len(maps):
                 causes = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())

@@ -10,6 +10,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from captum_vtcav.model.batching import memory_budget
+
 MEMORY_BYTES = 128 * 2**20
 DISK_BYTES = 8 * 2**30
 
@@ -32,8 +34,7 @@ class ActivationStore:
         size = sum(tensor.nbytes for tensor in features.values())
         if self._room is None:
             device = next(iter(features.values())).device
-            on_gpu = device.type == "cuda"
-            self._room = torch.cuda.mem_get_info(device)[0] // 4 if on_gpu else MEMORY_BYTES
+            self._room = MEMORY_BYTES if device.type == "cpu" else memory_budget(device)
         self._room -= size
         if self._room >= 0:
             self._held.append(features)

@@ -71,9 +71,24 @@ class ConceptAttribution(_ConceptMethod):
     Integrated Gradients in the layer's feature space, normalised, weighted by the CAV over
     channels and masked by the concept map. Scores lie in [0, 1] and do not add up over concepts.
 
+    Args:
+        reduced_precision: Integrate in bfloat16 where the hardware is quicker at it and the
+            image's logits bear it. `None` does so on a GPU, unless `n_steps` is given.
+
     Example:
         >>> scores = ConceptAttribution(model, "layer4.1", cavs).score(x, target=340)  # (N, K)
     """
+
+    def __init__(
+        self,
+        forward_func: Model,
+        layer: Layer,
+        cavs: CAVSet,
+        *,
+        reduced_precision: bool | None = None,
+    ) -> None:
+        super().__init__(forward_func, layer, cavs)
+        self.reduced_precision = reduced_precision
 
     @captum_method
     def attribute(
@@ -97,7 +112,7 @@ class ConceptAttribution(_ConceptMethod):
             return_convergence_delta: Also return, per image, how far the feature-space
                 Integrated Gradients are from adding up to the change of the logit.
         """
-        integration = Integration(n_steps, layer_baselines, seed)
+        integration = Integration(n_steps, layer_baselines, seed, self.reduced_precision)
         scorer = Scorer(self.forward_func, self.cavs, internal_batch_size, integration)
         batch = Inputs.of(inputs, additional_forward_args)
         classes = scorer.program(batch).head.classes(target, len(batch))[:, None]

@@ -24,11 +24,17 @@ class Integration:
     n_steps: int | None = None
     baselines: LayerBaselines = "zero"
     seed: int = 0
+    reduced_precision: bool | None = None
 
     def __post_init__(self) -> None:
         steps = self.n_steps
         if steps is not None and (not hasattr(steps, "__index__") or steps < 1):
             raise ValueError(f"n_steps is a positive integer or None, not {steps!r}.")
+
+    def may_reduce(self, device: torch.device) -> bool:
+        """On a CPU, rounding to bfloat16 would be all that makes a score depend on its batch."""
+        by_default = device.type != "cpu" and self.n_steps is None
+        return by_default if self.reduced_precision is None else self.reduced_precision
 
     def baseline(self, layer: str, record: LayerRecord, shape: torch.Size, total: int) -> Tensor:
         """For features of `shape` (C, *grid): one row, or one for each of `total` images."""

@@ -44,8 +44,9 @@ class GlobalRun:
 
     def score(self, batch: ImageBatch, inputs: Inputs, source: Images) -> Iterator[list[Entry]]:
         journal, scorer = self._journal, self._scorer
+        pixels = batch.images.cpu() if journal else batch.images
         todo = [
-            (row, position, digest(batch.images[row]) if journal else 0)
+            (row, position, digest(pixels[row]) if journal else 0)
             for row, position in enumerate(batch.positions)
         ]
         if journal:

@@ -22,6 +22,7 @@ from captum_vtcav.model.tail import Tail
 
 _TOLERANCE = 0.04
 """How much of the largest logit change a panel's gradients may fail to account for."""
+_REDUCED_TOLERANCE = _TOLERANCE / 3
 
 
 class Path:
@@ -41,25 +42,41 @@ class Path:
         self._start = [precise(s).expand_as(e) for s, e in zip(start, self._end, strict=True)]
         self._step = [e.detach() - s for s, e in zip(self._start, self._end, strict=True)]
         self.change = logits - self._logits[0]
+        # The largest gain, unless every logit falls and that would ask for needless precision.
+        self._scale = torch.maximum(self.change, 0.1 * self.change.abs()).amax(1)
+        self._reduced = False
 
-    def integrate(self, classes: Tensor, wanted: Tensor, n_steps: int | None) -> Tensor:
+    def integrate(
+        self, classes: Tensor, wanted: Tensor, n_steps: int | None, *, may_reduce: bool
+    ) -> Tensor:
         """(N, T, C, *grid) for `classes`, (N, T). Entries that are not `wanted` may be zero."""
         self._classes = classes
         self._totals = [[torch.zeros_like(step) for step in self._step] for _ in classes.T]
         wanted = wanted.cpu()
         images = wanted.any(1).nonzero()[:, 0]
-        if self._tail.is_affine:
-            self._sum(images, torch.ones(1), torch.ones(1), wanted)
-        elif n_steps is not None:
-            self._sum(images, *trapezoid(n_steps), wanted)
-        else:
-            self._adapt(Panels.covering(images), wanted)
+        reducible = torch.zeros_like(images, dtype=torch.bool)
+        if may_reduce and self._tail.gains_from_reducing and len(images):
+            reducible = self._survive_reducing(images)
+        for reduced in reducible.unique().tolist():
+            self._reduced, chosen = reduced, images[reducible == reduced]
+            if self._tail.is_affine:
+                self._sum(chosen, torch.ones(1), torch.ones(1), wanted)
+            elif n_steps is not None:
+                self._sum(chosen, *trapezoid(n_steps), wanted)
+            else:
+                self._adapt(Panels.covering(chosen), wanted)
         difference = precise(self._features.detach()) - precise(self._baseline)
         result = difference.new_zeros(len(difference), len(self._totals), *difference.shape[1:])
         for column in wanted.any(0).nonzero()[:, 0].tolist():
             (mean_gradient,) = gradients(self._end, [self._features], self._totals[column])
             torch.mul(mean_gradient, difference, out=result[:, column])
         return result
+
+    def _survive_reducing(self, images: Tensor) -> Tensor:
+        """Whether bfloat16 leaves the logits of each image nearly as they are."""
+        self._reduced = True
+        errors = self._logits_at(images, torch.ones(len(images))) - self._logits[1][images]
+        return (errors.abs().amax(1) <= _REDUCED_TOLERANCE * self._scale[images]).cpu()
 
     def _sum(self, images: Tensor, positions: Tensor, weights: Tensor, wanted: Tensor) -> None:
         def work(rows: slice) -> list[tuple[int, Tensor, list[Tensor], Tensor]]:
@@ -83,10 +100,8 @@ class Path:
         """
         tail = self._tail
         count = points_per_panel(tail.macs, tail.model_macs)
-        # The largest gain, unless every logit falls and that would ask for needless precision.
-        scale = torch.maximum(self.change, 0.1 * self.change.abs())
         rounding = 8 * torch.finfo(tail.features.dtype).eps * self._logits[1].abs().amax(1)
-        tolerance = torch.maximum(_TOLERANCE * scale.amax(1), rounding)
+        tolerance = torch.maximum(_TOLERANCE * self._scale, rounding)
         pending = wanted[panels.images]
         for splits in range(MAX_SPLITS + 1):
             if not len(panels):
@@ -126,16 +141,17 @@ class Path:
         at_start, at_end = (logits[images] for logits in self._logits)
         logits = torch.where(positions[:, None].to(at_end.device) == 0, at_start, at_end)
         inner = ((positions > 0) & (positions < 1)).nonzero()[:, 0]
-
-        def work(rows: slice) -> Tensor:
-            chosen = images[inner[rows]]
-            points = self._points(chosen, positions[inner[rows]])
-            return self._tail.finish(points, self._images[chosen])
-
-        for rows, found in in_chunks(len(inner), self._tail.rows_at_once, work):
-            logits[inner[rows]] = found
+        logits[inner] = self._logits_at(images[inner], positions[inner])
         scores = logits.gather(1, self._classes[images])[index.view(-1, 2)]
         return scores[:, 1] - scores[:, 0]
+
+    def _logits_at(self, images: Tensor, positions: Tensor) -> Tensor:
+        def work(rows: slice) -> Tensor:
+            points = self._points(images[rows], positions[rows])
+            return self._tail.finish(points, self._images[images[rows]], reduced=self._reduced)
+
+        chunks = in_chunks(len(images), self._tail.rows_at_once, work)
+        return torch.cat([found for _, found in chunks])
 
     def _points(self, images: Tensor, positions: Tensor) -> list[Tensor]:
         return [
@@ -148,7 +164,7 @@ class Path:
     ) -> tuple[list[Tensor], tuple[Tensor, ...]]:
         points = [point.requires_grad_() for point in self._points(images, positions)]
         with torch.enable_grad():
-            logits = self._tail.finish(points, self._images[images], relu)
+            logits = self._tail.finish(points, self._images[images], relu, reduced=self._reduced)
             return points, logits.gather(1, self._classes[images]).unbind(1)
 
     def _add(self, column: int, images: Tensor, parts: Sequence[Tensor]) -> None:
@@ -165,7 +181,11 @@ def _per_row(values: Tensor, like: Tensor) -> Tensor:
 
 def _weighted(rows: Tensor, weights: Tensor) -> Tensor:
     """Sum each group of consecutive rows, with `weights` of shape (groups, rows per group)."""
-    return torch.unflatten(rows * _per_row(weights.flatten(), rows), 0, weights.shape).sum(1)
+    groups, weights = torch.unflatten(rows, 0, weights.shape), weights.to(rows)
+    total = groups[:, 0] * _per_row(weights[:, 0], rows)
+    for place in range(1, groups.shape[1]):
+        total.addcmul_(groups[:, place], _per_row(weights[:, place], rows))
+    return total
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

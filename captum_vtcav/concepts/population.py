@@ -148,7 +148,7 @@ class Population:
                 yield ImageBatch(batch.images[rows], batch.positions[rows], masks), features
 
     def _summarise(self, batch: ImageBatch, features: Features) -> Summary:
-        part = Summary(digests=[digest(image) for image in batch.images])
+        part = Summary(digests=[digest(image) for image in batch.images.cpu()])
         pooled = {}
         for layer in self._network.layers:
             maps = precise(features[layer])

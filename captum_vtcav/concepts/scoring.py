@@ -103,7 +103,10 @@ class Scorer:
         wanted = torch.ones_like(classes, dtype=torch.bool)
         if present is not None:
             wanted = present[:, None] & (wanted if shares is None else shares > 0)
-        integrated = path.integrate(classes, wanted, self.integration.n_steps)
+        may_reduce = self.integration.may_reduce(logits.device)
+        integrated = path.integrate(
+            classes, wanted, self.integration.n_steps, may_reduce=may_reduce
+        )
         delta = integrated.flatten(2).sum(2) - path.change.gather(1, classes)
         if not delta.isfinite().all():
             raise ValueError(

@@ -31,6 +31,7 @@ class VisualTCAV:
     Args:
         class_names: By class index. With them, a target may be a name.
         multi_label: As for `ROADMetric`. It changes the probabilities shown, and no score.
+        reduced_precision: As for `ConceptAttribution`.
 
     Example:
         >>> vtcav = VisualTCAV(model, cavs, class_names=names)
@@ -45,9 +46,10 @@ class VisualTCAV:
         class_names: ClassNames = None,
         *,
         multi_label: bool | None = None,
+        reduced_precision: bool | None = None,
     ) -> None:
         self.model, self.cavs, self.class_names = model, require_cavset(cavs), class_names
-        self.multi_label = multi_label
+        self.multi_label, self.reduced_precision = multi_label, reduced_precision
 
     @isolated
     def explain(
@@ -69,7 +71,7 @@ class VisualTCAV:
             targets: Class indices or names for all images, or a list of them per image.
                 `None` takes each image's top three.
         """
-        integration = Integration(n_steps, layer_baselines, seed)
+        integration = Integration(n_steps, layer_baselines, seed, self.reduced_precision)
         scorer = Scorer(
             self.model, self.cavs.select(layers), internal_batch_size, integration, self.multi_label
         )
@@ -133,7 +135,7 @@ class VisualTCAV:
         """
         if min_presence is not None and not 0 <= min_presence <= 1:
             raise ValueError(f"min_presence lies between 0 and 1, not at {min_presence}.")
-        integration = Integration(n_steps, layer_baselines, seed)
+        integration = Integration(n_steps, layer_baselines, seed, self.reduced_precision)
         scorer = Scorer(
             self.model, self.cavs.select(layers), internal_batch_size, integration, self.multi_label
         )

@@ -17,6 +17,7 @@ T = TypeVar("T")
 _CPU_TENSOR_BYTES = 16 * 2**20
 _CPU_WEIGHT_BYTES = 64 * 2**20  # but weights are read once per chunk, so many rows must share them
 _CPU_GRAPH_BYTES = 768 * 2**20
+_UNKNOWN_DEVICE_BYTES = 2**30
 _CPU_ROWS, _GPU_ROWS = 64, 1024
 
 before_chunk: ContextVar[Callable[[], None]] = ContextVar("before_chunk", default=lambda: None)
@@ -31,12 +32,18 @@ def check_batch_size(size: int | None) -> None:
 def rows_at_once(ops: Sequence[Op], device: torch.device, *, gradients: bool) -> int:
     sizes = [value.nbytes for op in ops for value in op.outputs] or [1]
     per_row = sum(sizes) if gradients else 8 * max(sizes)
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        budget = (torch.cuda.mem_get_info(device)[0] + cached) // 4
-        return max(1, min(_GPU_ROWS, budget // per_row))
+    if device.type != "cpu":
+        return max(1, min(_GPU_ROWS, memory_budget(device) // per_row))
     quickest = max(_CPU_TENSOR_BYTES // max(sizes), weight_bytes(ops) // _CPU_WEIGHT_BYTES)
     return max(1, min(_CPU_ROWS, quickest, _CPU_GRAPH_BYTES // per_row))
+
+
+def memory_budget(device: torch.device) -> int:
+    """How many bytes of an accelerator one stage of a call may fill."""
+    if device.type != "cuda":
+        return _UNKNOWN_DEVICE_BYTES
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + cached) // 4
 
 
 def in_chunks(

@@ -34,10 +34,16 @@ def _row_sums(weight: Tensor) -> Tensor:
         return weight if weight.ndim == 1 else weight.flatten()
     matrix = weight.flatten(1).float()
     pattern = _pattern(matrix.shape[1], matrix.device)[0]
-    if matrix.numel() < _THREADED_ELEMENTS or len(matrix) % _BLOCKS:
+    if matrix.numel() < _THREADED_ELEMENTS or len(matrix) % _BLOCKS or not _exact_bmm(matrix):
         return matrix @ pattern
     blocks = matrix.unflatten(0, (_BLOCKS, -1))  # one matrix would get one thread
     return torch.bmm(pattern.expand(_BLOCKS, 1, -1), blocks.mT).view(-1)
+
+
+def _exact_bmm(matrix: Tensor) -> bool:
+    """torch can be set to round the factors of a matrix product, though not those of a vector's."""
+    setting = getattr(torch.backends.mkldnn, "matmul", None)
+    return matrix.is_cpu and getattr(setting, "fp32_precision", None) in ("ieee", "none")
 
 
 @lru_cache(maxsize=4)

@@ -17,6 +17,15 @@ _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MIN_ROWS, _WEIGHT_BYTES = 32, range(2**16, 2**25)
 
 
+def has_quick_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    features: dict[str, Any] = getattr(
+        torch.cpu, "get_capabilities", dict
+    )()  # older versions do not tell
+    return device.type == "cpu" and bool(features.get("avx512_bf16"))
+
+
 def quickest(op: Op) -> Callable[..., Any]:
     if op.name == "linear":
         return _linear
@@ -55,9 +64,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return mixed.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1).contiguous()
 
 
-def _max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A CPU only vectorises it over channels that are last in memory."""
     if not (input.is_cpu and input.ndim == 4 and input.is_contiguous()):
         return functional.max_pool2d(input, *args, **kwargs)
     last = input.contiguous(memory_format=torch.channels_last)
+    if last.requires_grad:  # for one image, torch's norms misread a gradient in another layout
+        last.register_hook(Tensor.contiguous)
     return functional.max_pool2d(last, *args, **kwargs).contiguous()

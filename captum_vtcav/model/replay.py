@@ -7,7 +7,7 @@ the first recorded axis, which is the ordinary batch form that most operations t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,10 +22,11 @@ from captum_vtcav.model.tape import Op, Tape, Value
 Relu = Callable[[Tensor], Tensor]
 Kernel = tuple[Tensor, Tensor | None, tuple[Op | None, ...]]
 """A prepared weight and bias, with the operations that keep the tensors of its key alive."""
-Kernels = dict[tuple[int, int], Kernel | None]
+Kernels = dict[Hashable, Kernel | None]
 
 # Their results share no memory with anything, and their gradients do not need them.
 _FRESH = operations.CONVOLUTIONS | {"add", "batch_norm"}
+_GPU_UNPREPARED_ROWS = 16
 
 
 @dataclass(slots=True)
@@ -103,6 +104,8 @@ class Replay:
                     step.run = lambda tensor: [tensor.relu_()]
                 elif op.name == "add" and _adds_like_to_like(op):
                     step.run = lambda first, second: [first.add_(second)]
+            if step.run is op and operations.uses_running_statistics(op):
+                step.run = self._norm(op)
             if step is not earlier:
                 steps.append(step)
             if rowwise and op.name in _FRESH and uses[op.outputs[0]] == 1:
@@ -118,17 +121,39 @@ class Replay:
         options = {k: v for k, v in op.kwargs.items() if k not in ("input", "weight", "bias")}
         kernels = self._kernels  # holding `self` would make a cycle, and keep them past the call
 
+        normalise = norm and self._norm(norm)
         weight, bias = op.argument(1, "weight"), op.argument(2, "bias")
         key = id(weight), id(norm and norm.argument(1, "running_mean"))
 
         def convolve(tensor: Tensor) -> list[Tensor]:
-            if key not in kernels and len(tensor) == 1:  # preparing pays from the second row on
+            too_few = len(tensor) <= (1 if tensor.is_cpu else _GPU_UNPREPARED_ROWS)
+            if key not in kernels and too_few:  # to repay preparing, unless more rows follow
                 kernels[key] = None
-                return norm(*op(tensor)) if norm else op(tensor)
+                return normalise(*op(tensor)) if normalise else op(tensor)
             prepared = kernels[key] = kernels.get(key) or _prepare(weight, bias, op, norm)
+            if torch.is_autocast_enabled(tensor.device.type):  # it would cast on every call
+                low = (*key, "reduced")
+                prepared = kernels[low] = kernels.get(low) or _reduced(prepared)
             return [op.function(_channels_last(tensor), *prepared[:2], *op.args[3:], **options)]
 
         return convolve
+
+    def _norm(self, op: Op) -> Callable[[Tensor], list[Tensor]]:
+        """A batch norm as a product and a sum, whose gradient costs a fraction of its own."""
+        kernels = self._kernels
+
+        def normalise(tensor: Tensor) -> list[Tensor]:
+            if not tensor.requires_grad:
+                return op(tensor)
+            key = id(op.argument(1, "running_mean")), tensor.dtype, tensor.ndim
+            if (prepared := kernels.get(key)) is None:
+                shape = -1, *[1] * (tensor.ndim - 2)
+                scale, shift = (t.to(tensor.dtype).view(shape) for t in _scale_and_shift(op, None))
+                prepared = kernels[key] = scale, shift, (op,)
+            assert prepared[1] is not None
+            return [torch.addcmul(prepared[1], tensor, prepared[0])]
+
+        return normalise
 
 
 def _prepare(weight: Tensor, bias: Tensor | None, op: Op, norm: Op | None) -> Kernel:
@@ -136,14 +161,23 @@ def _prepare(weight: Tensor, bias: Tensor | None, op: Op, norm: Op | None) -> Ke
     return _channels_last(weight), bias, (op, norm)
 
 
+def _reduced(kernel: Kernel) -> Kernel:
+    weight, bias, owners = kernel
+    return weight.bfloat16(), None if bias is None else bias.bfloat16(), owners
+
+
 def _fold(weight: Tensor, bias: Tensor | None, norm: Op) -> tuple[Tensor, Tensor]:
+    scale, shift = _scale_and_shift(norm, bias)
+    scaled = weight * scale.view(-1, *[1] * (weight.ndim - 1))
+    return scaled.to(weight.dtype), shift.to(weight.dtype)
+
+
+def _scale_and_shift(norm: Op, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     mean, variance = norm.argument(1, "running_mean"), norm.argument(2, "running_var")
     gain, offset = norm.kwargs.get("weight"), norm.kwargs.get("bias")
     scale = torch.rsqrt(precise(variance) + norm.kwargs["eps"]) * (1 if gain is None else gain)
     shift = ((0 if bias is None else bias) - precise(mean)) * scale
-    shift = shift if offset is None else shift + offset
-    scaled = weight * scale.view(-1, *[1] * (weight.ndim - 1))
-    return scaled.to(weight.dtype), shift.to(weight.dtype)
+    return scale, shift if offset is None else shift + offset
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

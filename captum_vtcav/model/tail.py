@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,12 +12,15 @@ from torch import Tensor
 from captum_vtcav.model import operations
 from captum_vtcav.model.backward import class_gradients
 from captum_vtcav.model.batching import rows_at_once
+from captum_vtcav.model.kernels import has_quick_bfloat16
 from captum_vtcav.model.layers import Site, patches_unread
 from captum_vtcav.model.replay import Relu
 from captum_vtcav.model.tape import Value
 
 if TYPE_CHECKING:
     from captum_vtcav.model.network import Pass
+
+_REDUCED_MACS = 5e7
 
 
 class Tail:
@@ -45,6 +49,13 @@ class Tail:
         self.is_affine = self._reach == [self.head.value]
         self.has_side_inputs = bool(self._context or site.grid.other_tokens)
         self.macs, self.model_macs = operations.macs(ops), operations.macs(tape.ops)
+        self.gains_from_reducing = (
+            not tape.obstacle
+            and not self.is_affine
+            and self.macs >= _REDUCED_MACS
+            and self.features.dtype == torch.float32
+            and has_quick_bfloat16(program.device)
+        )
         self.rows_at_once = program.batch_size or rows_at_once(ops, program.device, gradients=True)
 
     def __call__(self, features: Tensor, images: Tensor) -> Tensor:
@@ -61,9 +72,20 @@ class Tail:
         output = grid.output(features.to(value.dtype), value.shape, original)
         return self._engine.run(self._side(images) | {value: output}, self._reach)
 
-    def finish(self, entered: Sequence[Tensor], images: Tensor, relu: Relu | None = None) -> Tensor:
+    def finish(
+        self,
+        entered: Sequence[Tensor],
+        images: Tensor,
+        relu: Relu | None = None,
+        *,
+        reduced: bool = False,
+    ) -> Tensor:
+        """`reduced` runs the convolutions and dense layers in bfloat16."""
         reached = {v: tensor.to(v.dtype) for v, tensor in zip(self._reach, entered, strict=True)}
-        (logits,) = self._engine.run(self._side(images) | reached, [self.head.value], relu)
+        with (
+            torch.autocast(self.features.device.type, torch.bfloat16) if reduced else nullcontext()
+        ):
+            (logits,) = self._engine.run(self._side(images) | reached, [self.head.value], relu)
         return self.head.scores(logits)
 
     def _side(self, images: Tensor) -> dict[Value, Tensor]:

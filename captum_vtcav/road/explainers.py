@@ -54,7 +54,9 @@ def explain_with(explainer: Explainer, probe: Probe, *, check: bool = True) -> T
         more = {"additional_forward_args": tuple(extra)} if extra else {}
         devices = [images.device] if images.is_cuda else []
         with torch.enable_grad(), torch.random.fork_rng(devices):
-            torch.default_generator.manual_seed(probe.removal.seed)
+            on_gpus = (torch.cuda.default_generators[device.index] for device in devices)
+            for generator in torch.default_generator, *on_gpus:
+                generator.manual_seed(probe.removal.seed)
             found = twin.call(images, target=target, **more, **options)
         return as_maps(found, part.images, name, check=check).to(inputs.images.device)
 

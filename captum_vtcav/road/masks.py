@@ -37,11 +37,15 @@ def removal_masks(maps: Tensor, percentiles: Sequence[float], ties: Ties, seed: 
     return torch.unflatten((ranks[:, :, None] < limits[:, None]), 3, maps.shape[1:])
 
 
-def keep_top(maps: Tensor, top_k: Sequence[float]) -> Tensor:
-    """(M, len(top_k), *size): maps in [0, 1], zero outside their top k per cent and its ties."""
+def keep_top(maps: Tensor, top_k: Sequence[float] | Sequence[Sequence[float]]) -> Tensor:
+    """(M, K, *size): maps in [0, 1], zero outside their top k per cent and its ties.
+
+    `top_k` holds K shares for all maps, or for each.
+    """
     flat = maps.flatten(1)
-    counts = [_count_at_or_beyond(share, flat.shape[1]) for share in top_k]
-    thresholds = flat.sort(1).values[:, [-count for count in counts], None]
+    counts = np.vectorize(_count_at_or_beyond)(top_k, flat.shape[1])
+    places = torch.as_tensor(flat.shape[1] - counts, device=flat.device).expand(len(flat), -1)
+    thresholds = flat.sort(1).values.gather(1, places)[..., None]
     return torch.unflatten((flat[:, None] * (flat[:, None] >= thresholds)), 2, maps.shape[1:])
 
 

@@ -79,8 +79,7 @@ def sweep(probe: Probe, maps: Tensor, top_k: Sequence[float], images: Tensor) ->
 def cut_at_best(maps: Tensor, curves: Tensor, top_k: Sequence[float]) -> tuple[Tensor, Tensor]:
     """The thresholded maps and their k."""
     chosen = [top_k[index] for index in curves.argmax(1).tolist()]
-    cut = [keep_top(row[None], [k])[0] for row, k in zip(maps, chosen, strict=True)]
-    return torch.cat(cut), torch.tensor(chosen)
+    return keep_top(maps, [[k] for k in chosen])[:, 0], torch.tensor(chosen)
 
 
 def threshold(
