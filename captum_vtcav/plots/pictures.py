@@ -26,6 +26,7 @@ _STANDARDISATIONS = (
 )
 _SIGNAL_CANVAS = 224, 336
 _SLICES = 4
+_SAMPLED_PIXELS = 4000
 
 
 def picture(image: Tensor, transform: Any = None, original: Tensor | None = None) -> Pixels:
@@ -78,19 +79,21 @@ def _standardisation(image: Tensor, transform: Any) -> tuple[Tensor, Tensor]:
         for step in getattr(transform, "transforms", [transform])
         if hasattr(step, "mean") and hasattr(step, "std")
     ]
-    stretch = 1 / (image.max() - image.min()).clamp_min(1e-12)
-    best, best_misfit = (-image.min() * stretch, stretch), float("inf")
+    flat, shape = image.flatten(1), (-1, *[1] * (image.ndim - 1))
+    extremes = torch.stack([flat.amin(1), flat.amax(1)], 1)
+    sample = torch.cat([extremes, flat[:, :: 1 + flat.shape[1] // _SAMPLED_PIXELS]], 1)
+    stretch = 1 / (extremes.max() - extremes.min()).clamp_min(1e-12)
+    best, best_misfit = (-extremes.min() * stretch, stretch), float("inf")
     for mean, std in [*declared, *_STANDARDISATIONS]:
-        shape = -1, *[1] * (image.ndim - 1)
-        mean, std = (torch.as_tensor(part).float().view(shape) for part in (mean, std))
+        mean, std = (torch.as_tensor(part).float().view(-1, 1) for part in (mean, std))
         if len(mean) not in (1, len(image)):
             continue
-        restored = image * std + mean
+        restored = sample * std + mean
         if restored.min() < -0.02 or restored.max() > 1.02 or restored.max() < 0.04:
             continue
         misfit = float(((restored * 255 + 0.5).frac() - 0.5).abs().mean())
         if misfit < best_misfit - 0.05:
-            best, best_misfit = (mean, std), misfit
+            best, best_misfit = (mean.view(shape), std.view(shape)), misfit
     return best
 
 

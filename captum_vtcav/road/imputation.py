@@ -9,7 +9,6 @@ one tensor, and an independent system.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -22,7 +21,8 @@ from captum_vtcav.road.multigrid import Pixels
 TOLERANCE = 3e-4
 
 _MAX_ITERATIONS = 300
-_CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**26
+_CACHED_ELEMENTS, _CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**23, 2**26
+_LANES = 16
 
 
 def impute(images: Tensor, removed: Tensor, tolerance: float = TOLERANCE) -> Tensor:
@@ -37,11 +37,17 @@ def impute(images: Tensor, removed: Tensor, tolerance: float = TOLERANCE) -> Ten
     result = images.masked_fill(removed[:, None], 0)
     flat = removed.flatten(1)
     solvable = (flat.any(1) & ~flat.all(1)).nonzero()[:, 0]
-    budget = _CPU_ELEMENTS if images.device.type == "cpu" else _GPU_ELEMENTS
-    chunks = math.ceil(len(solvable) / max(1, budget // images[0].numel()))
-    for rows in solvable.chunk(chunks) if chunks else ():
+    for rows in solvable.split(_masks_at_once(images)) if len(solvable) else ():
         result[rows] = _solve(images[rows], removed[rows], tolerance)
     return result
+
+
+def _masks_at_once(images: Tensor) -> int:
+    channels, pixels = images.shape[1], images[0, 0].numel()
+    if not images.is_cpu:
+        return max(1, _GPU_ELEMENTS // (channels * pixels))
+    whole_vectors = _LANES * max(1, _CACHED_ELEMENTS // (_LANES * pixels))
+    return max(1, min(whole_vectors, _CPU_ELEMENTS // pixels) // channels)
 
 
 def _solve(images: Tensor, removed: Tensor, tolerance: float) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytorch_grad_cam as gradcam
@@ -38,6 +39,8 @@ class Case:
     """On the first image."""
     peer_repeats: float = 1
     peer_effort: float = 1
+    peer_set_up: float = 0
+    """The forward passes that the peer makes once, and not at each repeat."""
     error: Callable | None = None
     fixed: float = 0
     """The forward passes that even one image takes."""
@@ -108,6 +111,7 @@ def concept_attribution(b, layer):
         steps(b, layer),
         lambda: captum_steps(b, [layer]),
         50 / 2,
+        peer_set_up=2,
     )
 
 
@@ -122,6 +126,7 @@ def explain(b, _, **options):
         2 * sum(steps(b, layer) for layer in b.cavs.layers),
         lambda: captum_steps(b, b.cavs.layers),
         3 * 50 / 2,
+        peer_set_up=2 * len(b.cavs.layers),
         error=difference if options else None,
     )
 
@@ -203,13 +208,17 @@ def cam(method, b, layer):
 
 
 def road_peer(b):
+    """Without noise."""
     targets, maps = [ClassifierOutputSoftmaxTarget(TARGET)], b.maps[:1, 0].cpu().numpy()
-    return ROADCombined([20, 40, 60, 80])(b.x[:1], maps, targets, b.model)
+    with patch.object(torch, "randn_like", torch.zeros_like):  # it has no switch for its noise
+        return ROADCombined([20, 40, 60, 80])(b.x[:1], maps, targets, b.model)
 
 
 def road(b, _):
     return Case(
-        lambda: partial(vt.ROADMetric(b.model, ties="together").score, b.x, b.maps, TARGET),
+        lambda: partial(
+            vt.ROADMetric(b.model, ties="together", noise=0).score, b.x, b.maps, TARGET
+        ),
         lambda: b.with_tails(len(b.x)),
         12,
         lambda: road_peer(b),

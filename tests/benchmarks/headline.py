@@ -5,6 +5,7 @@ import copy
 import io
 import resource
 import time
+from unittest.mock import patch
 
 import torch
 from captum.attr import IntegratedGradients, LayerIntegratedGradients
@@ -42,8 +43,11 @@ def memory():
 
 def explain():
     first, result = timed(lambda: vt.VisualTCAV(model, cavs).explain(x))
-    ours = timed(lambda: vt.VisualTCAV(model, cavs).explain(x), 2)[0]
-    error = (result.scores - vt.VisualTCAV(model, cavs).explain(x, n_steps=300).scores).abs().max()
+    ours, exact = {}, vt.VisualTCAV(model, cavs).explain(x, n_steps=300).scores
+    for setting, reduced in ("", None), (" with reduced precision", True):
+        vtcav = vt.VisualTCAV(model, cavs, reduced_precision=reduced)
+        seconds, found = timed(lambda vtcav=vtcav: vtcav.explain(x), 3)
+        ours[setting] = seconds, (found.scores - exact).abs().max()
     targets, blocks = result.targets[0].tolist(), [*model.layer3[2:], *model.layer4]
     print(f"explain, first call: {first:.3f} s")
 
@@ -59,8 +63,10 @@ def explain():
             for target in targets:
                 IntegratedGradients(tail).attribute(features, target=target)
 
-    report("explain, LayerIntegratedGradients", ours, timed(captum)[0], error)
-    report("explain, hand-split tail", ours, timed(hand_split)[0])
+    for name, peer in ("LayerIntegratedGradients", captum), ("hand-split tail", hand_split):
+        other = timed(peer)[0]
+        for setting, (seconds, error) in ours.items():
+            report(f"explain{setting}, {name}", seconds, other, error)
     one = twenty = cavs.select(concepts=["striped"])
     for index in range(19):
         name = cavs.concepts[index % 5]
@@ -120,9 +126,7 @@ def road():
     def peer_score(values):
         return float(peer(x, values.numpy(), [ClassifierOutputSoftmaxTarget(TARGET)], model)[0])
 
-    with contextlib.ExitStack() as stack:  # the peer has no switch for its noise
-        stack.callback(setattr, torch, "randn_like", torch.randn_like)
-        torch.randn_like = torch.zeros_like
+    with patch.object(torch, "randn_like", torch.zeros_like):  # the peer has no switch for noise
         (ours, score), (other, expected) = (
             timed(lambda: metric.score(x, maps, TARGET), 3),
             timed(lambda: peer_score(maps), 2),

@@ -63,6 +63,7 @@ def measure(b, case, peer):
         except (AssertionError, ValueError, RuntimeError, AttributeError):
             versus = "fails"
         else:
+            seconds -= case.peer_set_up * b.pass_seconds
             repeats = case.peer_repeats * len(b.x)
             versus = f"{seconds * repeats / later:.1f}" + "*" * (repeats > 1)
             error = f"{case.error(result, other):.0e}" if case.error else ""
