@@ -22,11 +22,13 @@ def fingerprint(weights: Sequence[Tensor]) -> Tensor:
     if len({part.device for part in parts}) > 1:
         parts = [part.cpu() for part in parts]
     values = torch.cat(parts).float().cpu().double()
-    owner, pattern = _pooling(tuple(map(Tensor.numel, parts)))
+    lengths = tuple(map(Tensor.numel, parts))
     # The norm of the row sums estimates the tensor's, without reading it a second time.
-    sums = torch.stack([owner.bincount(row * values, len(parts)) for row in (*pattern, values)], 1)
+    terms = torch.cat([_patterns(lengths), values[None]]).mul_(values)
+    counts = torch.tensor(lengths).repeat(len(terms), 1)
+    sums = torch.segment_reduce(terms, "sum", lengths=counts, axis=1).T
     sums[:, -1] = _rounding(max(weights, key=Tensor.numel)) * sums[:, -1].sqrt()
-    return sums.float()
+    return sums.float().contiguous()
 
 
 def _row_sums(weight: Tensor) -> Tensor:
@@ -47,12 +49,10 @@ def _exact_bmm(matrix: Tensor) -> bool:
 
 
 @lru_cache(maxsize=4)
-def _pooling(lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """For rows of these lengths laid end to end, the row and the pattern at each place."""
-    counts = torch.tensor(lengths)
-    owner = torch.repeat_interleave(counts)
-    within = torch.arange(len(owner)) - (counts.cumsum(0) - counts)[owner]
-    return owner, _pattern(max(lengths), owner.device)[:, within].double()
+def _patterns(lengths: tuple[int, ...]) -> Tensor:
+    """A pattern of each length, end to end."""
+    longest = _pattern(max(lengths), torch.device("cpu"))
+    return torch.cat([longest[:, :length] for length in lengths], 1).double()
 
 
 def same_weights(stored: Tensor, current: Tensor) -> bool:

@@ -10,6 +10,7 @@ take ten times that.
 import contextlib
 import io
 import threading
+import time
 import warnings
 from functools import cache
 from itertools import product
@@ -49,7 +50,9 @@ def peak_memory(device):
 def time_peer(peer):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         seconds, result = timed(peer)
-        return min(seconds, timed(peer)[0]) if seconds < 0.3 else seconds, result
+        seconds = min(seconds, timed(peer)[0]) if seconds < 0.3 else seconds
+    time.sleep(0.15)  # NumPy's threads spin for a while, which would slow the next call
+    return seconds, result
 
 
 def measure(b, case, peer):
