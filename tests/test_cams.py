@@ -6,6 +6,7 @@ import torch
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 
 from captum_vtcav import ClassActivationMap
+from captum_vtcav.cams.principal import principal_component
 from tests import plain, toys
 from tests.toys import close
 
@@ -90,3 +91,18 @@ def test_a_dead_layer_gives_a_zero_map(name, model, x):
 def test_an_unknown_method_is_named():
     with pytest.raises(ValueError, match="Did you mean 'gradcam'"):
         ClassActivationMap(toys.net(), "first", "GradCAM")
+
+
+@pytest.mark.parametrize("shape", [(300, 18, 18), (400, 17, 17)])
+@pytest.mark.parametrize("spectrum", ["falling", "flat", "rank one", "zero"])
+def test_the_principal_component_of_a_large_layer(shape, spectrum):
+    features = toys.noise(2, shape).double()
+    pattern = features[:, :1] * features[:, :, :1, :1]
+    features = {"falling": features + pattern, "flat": features, "rank one": pattern}.get(
+        spectrum, 0 * features
+    )
+    centred = features.flatten(2) - features.flatten(2).mean(2, keepdim=True)
+    _, values, rows = torch.linalg.svd(centred, full_matrices=False)
+    found = principal_component(features).flatten(1)
+    expected = values[:, :1] * rows[:, 0]
+    close(found, expected * (found * expected).sum(1, keepdim=True).sign(), 1e-6)

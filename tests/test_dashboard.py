@@ -40,7 +40,7 @@ def shown_overlay(dashboard):
 
 def expected_overlay(model, cavs, image, layer, concept, opacity):
     values = vt.ConceptMap(model, layer, cavs).attribute(image[None])[0, concept]
-    return pictures.overlay(pictures.picture(image), pictures.heat(values, (16, 16)), opacity)
+    return pictures.overlay(pictures.picture(image), values, (16, 16), opacity)
 
 
 @pytest.mark.parametrize("background", [True, False])

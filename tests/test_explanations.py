@@ -72,7 +72,7 @@ def test_users_text_stays_text(model, cavs, x):
 
 def test_maps_are_drawn_on_a_fixed_scale():
     base, ramp = np.zeros((4, 4, 3), np.uint8), torch.linspace(0, 1, 16).view(4, 4)
-    full, faint = (pictures.overlay(base, pictures.heat(m, (4, 4)), 1) for m in (ramp, ramp / 100))
+    full, faint = (pictures.overlay(base, m, (4, 4), 1) for m in (ramp, ramp / 100))
     assert full[-1, -1].tolist() == list(plt.colormaps["turbo"](1.0, bytes=True)[:3])
     assert np.abs(faint.astype(int) - full[0, 0]).max() < 20
 

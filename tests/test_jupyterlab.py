@@ -38,8 +38,8 @@ def test_the_dashboard_in_jupyterlab_shows_what_the_api_returns(model, cavs, x, 
         for row, score in enumerate(result.scores.flatten(), 1):
             cell = page.locator(".vtcav-scores tr").nth(row).locator("td").first
             expect(cell).to_have_text(f"{score:.3f}", timeout=30_000)
-        values = pictures.heat(result.maps[layer][0, concept], (16, 16))
-        expected = pictures.overlay(pictures.picture(image), values)
+        values = result.maps[layer][0, concept]
+        expected = pictures.overlay(pictures.picture(image), values, (16, 16))
         for _ in range(100):
             shown = np.asarray(Image.open(io.BytesIO(bytes(page.evaluate(READ_OVERLAY)))))
             if np.array_equal(shown, expected):

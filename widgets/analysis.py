@@ -69,7 +69,7 @@ class Look:
     """By layer, (K, *grid)."""
 
     def overlay(self, values: Tensor, opacity: float) -> pictures.Pixels:
-        return pictures.overlay(self.picture, pictures.heat(values, self.image.shape[2:]), opacity)
+        return pictures.overlay(self.picture, values, self.image.shape[2:], opacity)
 
 
 class Analysis:

@@ -74,7 +74,7 @@ class MetaCAMExplanation(Displayed):
         base = pictures.picture(image)
         columns = {
             name + " (dropped)" * (name in self.dropped[index]): [
-                pictures.overlay(base, pictures.heat(cut, image.shape[1:]))
+                pictures.overlay(base, cut, image.shape[1:])
                 for cut in keep_top(maps[index], top_k)[0]
             ]
             for name, maps in ({METACAM: self.fused} | self.members).items()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from captum_vtcav.cams.evidence import Evidence
+from captum_vtcav.cams.principal import principal_component
 from captum_vtcav.model.inputs import Inputs
 from captum_vtcav.model.maps import resize, unit_range
 from captum_vtcav.model.network import Network, Reading
@@ -54,12 +55,12 @@ def layercam(e: Evidence) -> Tensor:
 
 def eigencam(e: Evidence) -> Tensor:
     """The first principal component of A, whatever the class (Muhammad and Yeasin, 2020)."""
-    return _principal_component(e.features)
+    return principal_component(e.features)
 
 
 def eigengradcam(e: Evidence) -> Tensor:
     """The first principal component of G A (Gildenblat, 2021)."""
-    return _principal_component(e.gradient * e.features)
+    return principal_component(e.gradient * e.features)
 
 
 def scorecam(e: Evidence) -> Tensor:
@@ -135,19 +136,3 @@ def _weighted(e: Evidence, weights: Tensor) -> Tensor:
     return torch.unflatten(
         (weights[:, None] @ e.features.flatten(2))[:, 0], 1, e.features.shape[2:]
     )
-
-
-def _principal_component(features: Tensor) -> Tensor:
-    """Its sign is arbitrary, so take the one that agrees with the sum over channels."""
-    flat = features.flatten(2).double()
-    finite = flat.isfinite().all(2, keepdim=True).all(1)
-    centred = (flat - flat.mean(2, keepdim=True)).nan_to_num(0, 0, 0)
-    if centred.shape[1] < centred.shape[2]:
-        vector = torch.linalg.eigh(centred @ centred.mT).eigenvectors[..., -1]
-        component = (vector[:, None] @ centred)[:, 0]
-    else:
-        values, vectors = torch.linalg.eigh(centred.mT @ centred)
-        component = vectors[..., -1] * values[:, -1:].relu().sqrt()
-    agrees = (component * centred.sum(1)).sum(1, keepdim=True) >= 0
-    signed = torch.where(agrees, component, -component).where(finite, torch.nan)
-    return torch.unflatten(signed.to(features.dtype), 1, features.shape[2:])

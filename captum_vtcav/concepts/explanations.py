@@ -63,10 +63,7 @@ class LocalExplanation(Displayed):
         image = self.images[index]
         base = pictures.picture(image, self.transform)
         overlays = [
-            [
-                pictures.overlay(base, pictures.heat(m, image.shape[1:]), opacity)
-                for m in maps[index]
-            ]
+            [pictures.overlay(base, m, image.shape[1:], opacity) for m in maps[index]]
             for maps in self.maps.values()
         ]
         chances = zip(self.class_names[index], self.probabilities[index].tolist(), strict=True)

@@ -44,6 +44,12 @@ class Path:
         self.change = logits - self._logits[0]
         # The largest gain, unless every logit falls and that would ask for needless precision.
         self._scale = torch.maximum(self.change, 0.1 * self.change.abs()).amax(1)
+        self._known = {
+            (image, float(root)): row
+            for root, rows in enumerate(self._logits)
+            for image, row in enumerate(rows)
+        }
+        """The logits so far, by image and by the root of the position on its path."""
         self._reduced = False
 
     def integrate(
@@ -135,15 +141,17 @@ class Path:
 
     def _rise(self, panels: Panels) -> Tensor:
         """(panels, T): the change of each class's logit from one end of a panel to the other."""
-        ends = torch.stack([panels.images[:, None].expand(-1, 2), panels.roots.square()], 2)
-        distinct, index = ends.view(-1, 2).unique(dim=0, return_inverse=True)
-        images, positions = distinct[:, 0].long(), distinct[:, 1]
-        at_start, at_end = (logits[images] for logits in self._logits)
-        logits = torch.where(positions[:, None].to(at_end.device) == 0, at_start, at_end)
-        inner = ((positions > 0) & (positions < 1)).nonzero()[:, 0]
-        logits[inner] = self._logits_at(images[inner], positions[inner])
-        scores = logits.gather(1, self._classes[images])[index.view(-1, 2)]
-        return scores[:, 1] - scores[:, 0]
+        ends = [
+            (image, root)
+            for image, roots in zip(panels.images.tolist(), panels.roots.tolist(), strict=True)
+            for root in roots
+        ]
+        if new := [end for end in dict.fromkeys(ends) if end not in self._known]:
+            images, roots = torch.tensor(new, dtype=torch.float64).T
+            found = self._logits_at(images.long(), roots.square())
+            self._known.update(zip(new, found, strict=True))
+        logits = torch.stack([self._known[end] for end in ends]).unflatten(0, (-1, 2))
+        return (logits[:, 1] - logits[:, 0]).gather(1, self._classes[panels.images])
 
     def _logits_at(self, images: Tensor, positions: Tensor) -> Tensor:
         def work(rows: slice) -> Tensor:

@@ -157,19 +157,18 @@ class Replay:
 
 
 def _prepare(weight: Tensor, bias: Tensor | None, op: Op, norm: Op | None) -> Kernel:
-    weight, bias = _fold(weight, bias, norm) if norm else (weight, bias)
-    return _channels_last(weight), bias, (op, norm)
+    if norm is None:
+        return _channels_last(weight), bias, (op, norm)
+    scale, shift = _scale_and_shift(norm, bias)
+    layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+    folded = torch.empty_like(weight, memory_format=layout)
+    torch.mul(weight, scale.view(-1, *[1] * (weight.ndim - 1)), out=folded)
+    return folded, shift.to(weight.dtype), (op, norm)
 
 
 def _reduced(kernel: Kernel) -> Kernel:
     weight, bias, owners = kernel
     return weight.bfloat16(), None if bias is None else bias.bfloat16(), owners
-
-
-def _fold(weight: Tensor, bias: Tensor | None, norm: Op) -> tuple[Tensor, Tensor]:
-    scale, shift = _scale_and_shift(norm, bias)
-    scaled = weight * scale.view(-1, *[1] * (weight.ndim - 1))
-    return scaled.to(weight.dtype), shift.to(weight.dtype)
 
 
 def _scale_and_shift(norm: Op, bias: Tensor | None) -> tuple[Tensor, Tensor]:

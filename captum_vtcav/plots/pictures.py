@@ -43,20 +43,11 @@ def picture(image: Tensor, transform: Any = None, original: Tensor | None = None
     return (flat.expand(3, -1, -1).permute(1, 2, 0) * 255).round().byte().contiguous().numpy()
 
 
-def heat(values: Tensor, size: tuple[int, ...]) -> NDArray[np.float32]:
-    """A map on any grid, stretched over the `picture` of an image of spatial `size`."""
-    size = _SIGNAL_CANVAS[1:] if len(size) == 1 else size
-    mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
-    mode = "area" if values.shape[-1] > size[-1] else mode  # a long signal on its canvas
-    resized = functional.interpolate(values.detach().float().cpu()[None, None], size, mode=mode)[0]
-    if len(size) == 1:
-        return resized.expand(_SIGNAL_CANVAS).numpy()
-    return (_montage(resized) if len(size) == 3 else resized)[0].numpy()
-
-
-def overlay(base: Pixels, values: NDArray[np.float32], opacity: float = OPACITY) -> Pixels:
-    """Colour a `heat` map on the fixed scale from 0 to 1."""
-    colours = colormaps[COLOUR_MAP](np.clip(values, 0, 1), bytes=True)[..., :3]
+def overlay(
+    base: Pixels, values: Tensor, size: tuple[int, ...], opacity: float = OPACITY
+) -> Pixels:
+    """Colour the `picture` of an image of spatial `size` by a map, on a fixed scale of 0 to 1."""
+    colours = colormaps[COLOUR_MAP](np.clip(_heat(values, size), 0, 1), bytes=True)[..., :3]
     return np.asarray(Image.blend(Image.fromarray(base), Image.fromarray(colours), opacity))
 
 
@@ -65,6 +56,17 @@ def thumbnail(pixels: Pixels, side: int) -> Pixels:
     edge = min(image.size)
     left, top = (image.width - edge) / 2, (image.height - edge) / 2
     return np.array(image.resize((side, side), box=(left, top, left + edge, top + edge)))
+
+
+def _heat(values: Tensor, size: tuple[int, ...]) -> NDArray[np.float32]:
+    """A map on any grid, stretched over the picture of an image of spatial `size`."""
+    size = _SIGNAL_CANVAS[1:] if len(size) == 1 else size
+    mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
+    mode = "area" if values.shape[-1] > size[-1] else mode  # a long signal on its canvas
+    resized = functional.interpolate(values.detach().float().cpu()[None, None], size, mode=mode)[0]
+    if len(size) == 1:
+        return resized.expand(_SIGNAL_CANVAS).numpy()
+    return (_montage(resized) if len(size) == 3 else resized)[0].numpy()
 
 
 def _colours(image: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Case:
     effort: float
     """Roughly how many forward passes an image takes, to keep within the time budget."""
     peer: Callable | None = None
-    """On the first image."""
+    """Takes the bench, and runs on its first image."""
     peer_repeats: float = 1
     peer_effort: float = 1
     peer_set_up: float = 0
@@ -98,7 +98,7 @@ def concept_map(b, layer):
     )
 
 
-def captum_steps(b, layers):
+def captum_steps(layers, b):
     for layer in layers:
         method = LayerIntegratedGradients(b.model, b.model.get_submodule(layer))
         method.attribute(b.x[:1], target=TARGET, n_steps=2)
@@ -109,7 +109,7 @@ def concept_attribution(b, layer):
         lambda: partial(vt.ConceptAttribution(b.model, layer, b.cavs).score, b.x, TARGET),
         lambda: b.with_tails(len(b.x)),
         steps(b, layer),
-        lambda: captum_steps(b, [layer]),
+        partial(captum_steps, [layer]),
         50 / 2,
         peer_set_up=2,
     )
@@ -124,7 +124,7 @@ def explain(b, _, **options):
         lambda: partial(vt.VisualTCAV(b.model, b.cavs, **options).explain, b.x),
         lambda: b.with_tails(len(b.x)),
         2 * sum(steps(b, layer) for layer in b.cavs.layers),
-        lambda: captum_steps(b, b.cavs.layers),
+        partial(captum_steps, b.cavs.layers),
         3 * 50 / 2,
         peer_set_up=2 * len(b.cavs.layers),
         error=difference if options else None,
@@ -177,7 +177,7 @@ def cam(method, b, layer):
     def patches(tokens):
         return tokens[:, 1:].unflatten(1, (b.x.shape[-1] // 16, -1)).permute(0, 3, 1, 2)
 
-    def peer():
+    def peer(b):
         options = {"reshape_transform": patches} if b.name == "vit" else {}
         if b.name == "vit" and method == "ablationcam":
             options["ablation_layer"] = gradcam.AblationLayerVit()
@@ -221,7 +221,7 @@ def road(b, _):
         ),
         lambda: b.with_tails(len(b.x)),
         12,
-        lambda: road_peer(b),
+        road_peer,
         error=first_row_difference,
     )
 
@@ -229,7 +229,7 @@ def road(b, _):
 def road_quantus(b, _):
     """Quantus 0.6's ROAD class fails on colour images, so its imputer runs on our eight masks."""
 
-    def peer():
+    def peer(b):
         masks = removal_masks(b.maps[:1, 0].cpu(), [20, 40, 60, 80], "random", 0).flatten(0, 2)
         image = b.x[0].cpu().numpy()
         filled = [quantus.noisy_linear_imputation(image, np.flatnonzero(mask)) for mask in masks]
@@ -249,7 +249,7 @@ def threshold(b, _):
         lambda: partial(vt.ROADMetric(b.model).threshold, b.x, b.maps, TARGET),
         lambda: b.with_tails(len(b.x)),
         60,
-        lambda: road_peer(b),
+        road_peer,
         37,
     )
 
@@ -257,7 +257,7 @@ def threshold(b, _):
 def compare(b, _):
     methods = {"gradcam": vt.ClassActivationMap(b.model, b.cavs.layers[-1])}
     call = partial(vt.ROADMetric(b.model).compare, methods, b.files, TARGET, b.transform, **QUIET)
-    return Case(lambda: call, lambda: b.with_tails(files=len(b.x)), 24, lambda: road_peer(b), 2)
+    return Case(lambda: call, lambda: b.with_tails(files=len(b.x)), 24, road_peer, 2)
 
 
 def metacam(name, sweeps, b, layer):
@@ -268,7 +268,7 @@ def metacam(name, sweeps, b, layer):
         lambda: partial(getattr(vt.MetaCAMEnsemble(b.model, layer), name), b.x, TARGET, **options),
         lambda: b.with_tails(len(b.x) * (1 + masked), len(b.x)),
         60 * sweeps + masked + each * b.share(layer),
-        lambda: road_peer(b),
+        road_peer,
         37 * sweeps,
     )
 

@@ -47,22 +47,23 @@ def peak_memory(device):
         thread.join()
 
 
-def time_peer(peer):
+@cache
+def time_peer(peer, b):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        seconds, result = timed(peer)
-        seconds = min(seconds, timed(peer)[0]) if seconds < 0.3 else seconds
+        seconds, result = timed(lambda: peer(b))
+        seconds = min(seconds, timed(lambda: peer(b))[0]) if seconds < 0.3 else seconds
     time.sleep(0.15)  # NumPy's threads spin for a while, which would slow the next call
     return seconds, result
 
 
-def measure(b, case, peer):
+def measure(b, case, with_peer):
     with b.counted(), peak_memory(b.device) as peak:
         first, (call, result) = timed(lambda: (call := case.build(), call()))
-    later = timed(call, min(7, int(0.5 / first) + 1))[0] if first < 2 else first
+    later = timed(call, min(7, int(0.5 / first) + 1))[0] if first < 3 else first
     floor, versus, error = case.floor(), "", ""
-    if peer:
+    if with_peer:
         try:
-            seconds, other = peer()
+            seconds, other = time_peer(case.peer, b)
         except (AssertionError, ValueError, RuntimeError, AttributeError):
             versus = "fails"
         else:
@@ -80,10 +81,9 @@ def rows(b, call, depth, options):
     if case.fixed + case.effort > 10 * passes:
         return
     with_peer = case.peer and options.peers and case.peer_effort < 10 * passes
-    peer = cache(lambda: time_peer(case.peer)) if with_peer else None
     for count in sorted({max(1, min(n, int(passes / case.effort))) for n in options.counts}):
         b.take(count)
-        yield count, measure(b, case, peer)
+        yield count, measure(b, case, with_peer)
 
 
 def main():
@@ -102,6 +102,7 @@ def main():
     print(COLUMNS)
     for size, name in product(options.sizes, options.models):
         b = Bench(options.data, name, size, options.device)
+        time_peer.cache_clear()
         for call, depth in product(options.calls, options.layers):
             if depth == options.layers[-1] or call in AT_A_LAYER:
                 for count, cells in rows(b, call, depth, options):
