@@ -1,8 +1,12 @@
 """The quicker routes through a model give what its own code gives."""
 
+from functools import partial
+from types import MethodType
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import captum_vtcav as vt
 from captum_vtcav.model.fingerprint import fingerprint, same_weights
@@ -89,3 +93,26 @@ def test_large_weights_have_the_same_fingerprint_by_either_route(monkeypatch):
     assert same_weights(threaded, fingerprint(weights))
     weights[0][200, 7] += 1
     assert not same_weights(threaded, fingerprint(weights))
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("method", ["hirescam", "fullgrad"])
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda block: block.bn2.register_backward_hook(lambda _, into, __: (-into[0], *into[1:])),
+        lambda block: block.register_forward_hook(
+            lambda *c: c[2].register_hook(torch.neg) and None
+        ),
+        lambda block: setattr(
+            block,
+            "forward",
+            MethodType(partial(checkpoint, toys.Block.forward, use_reentrant=False), block),
+        ),
+    ],
+)
+def test_gradient_hooks_and_checkpointing_leave_the_first_image_alone(model, x, alter, method):
+    explainer = vt.ClassActivationMap(model, "second.conv1", method)
+    expected = explainer.attribute(x, 1)
+    alter(model.second)
+    close(explainer.attribute(x, 1), expected, 1e-4)

@@ -150,8 +150,8 @@ class Path:
             images, roots = torch.tensor(new, dtype=torch.float64).T
             found = self._logits_at(images.long(), roots.square())
             self._known.update(zip(new, found, strict=True))
-        logits = torch.stack([self._known[end] for end in ends]).unflatten(0, (-1, 2))
-        return (logits[:, 1] - logits[:, 0]).gather(1, self._classes[panels.images])
+        logits = torch.stack([self._known[end] for end in ends])
+        return (logits[1::2] - logits[::2]).gather(1, self._classes[panels.images])
 
     def _logits_at(self, images: Tensor, positions: Tensor) -> Tensor:
         def work(rows: slice) -> Tensor:

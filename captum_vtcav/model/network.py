@@ -16,8 +16,9 @@ from captum_vtcav.model.inputs import Inputs, TensorOrTuple, isolated
 from captum_vtcav.model.layers import default_layers, locate, usable_sites
 from captum_vtcav.model.layout import Layout
 from captum_vtcav.model.outputs import Head
+from captum_vtcav.model.prepared import Prepared
 from captum_vtcav.model.recording import Graph, record
-from captum_vtcav.model.replay import Kernels, Replay
+from captum_vtcav.model.replay import Replay
 from captum_vtcav.model.rerun import Rerun
 from captum_vtcav.model.tail import Tail
 from captum_vtcav.model.tape import Tape, Value
@@ -56,7 +57,7 @@ class Network:
         problem = getattr(getattr(self.twin.call, "config", None), "problem_type", None)
         declared = problem == "multi_label_classification" or None  # by a Hugging Face model
         self.multi_label = declared if multi_label is None else multi_label
-        self.kernels: Kernels = {}
+        self.prepared = Prepared()
         self._layout = layout
         self._n_default = n_default
         self._programs: dict[Any, Program] = {}
@@ -150,7 +151,9 @@ class Program:
             )
             for name in network.layers
         }
-        self.engine = Rerun(tape, twin, example) if tape.obstacle else Replay(tape, network.kernels)
+        self.engine = (
+            Rerun(tape, twin, example) if tape.obstacle else Replay(tape, network.prepared)
+        )
         self.rows_at_once = self.batch_size or rows_at_once(tape.ops, self.device, gradients=False)
         self._example: Inputs | None = example
 

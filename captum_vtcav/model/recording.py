@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -31,22 +31,17 @@ _RECENT_BYTES = 128 * 2**20
 
 
 def record(
-    twin: Twin,
-    example: Inputs,
-    layers: Collection[nn.Module] | None,
-    graph: Graph = None,
+    twin: Twin, example: Inputs, layers: Collection[nn.Module] | None, graph: Graph = None
 ) -> Tape:
     """Run one image. The output of each of `layers` becomes a value of its own.
 
     `None` stands for layers that are yet to be chosen, so the last outputs of any module are kept.
     Only then, or with the whole graph, are the calls of other modules noted.
     """
-    with ExitStack() as stack:
-        # Autograd is on so that a tensor made out of our sight gives itself away by its grad_fn.
-        stack.enter_context(torch.enable_grad())
-        recorder = _Recorder(twin, layers, graph)
-        stack.callback(recorder.discarding.close)
-        tape = recorder.tape
+    recorder = _Recorder(twin, layers, graph)
+    tape = recorder.tape
+    # Autograd is on so that a tensor made out of our sight gives itself away by its grad_fn.
+    with torch.enable_grad(), saved_tensors_hooks(recorder.saving.pack, _Saving.unpack):
         tensors = [t.detach().requires_grad_(t.is_floating_point()).clone() for t in example.rows]
         tape.inputs = [recorder.track(tensor) for tensor in tensors]
         tape.has_all_calls = layers is None or graph == "image"
@@ -68,8 +63,20 @@ def identity(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _discard(_: Any) -> Any:
-    return None
+class _Saving:
+    """What autograd keeps for a backward pass: nothing, until that is switched on."""
+
+    def __init__(self, *, on: bool) -> None:
+        self.on = on
+
+    def pack(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        return (tensor.detach(), tensor._version) if self.on else None
+
+    @staticmethod
+    def unpack(saved: tuple[Tensor, int] | None) -> Tensor:
+        if saved is None or saved[0]._version != saved[1]:
+            raise RuntimeError("A tensor that the gradient needs was dropped or changed in place.")
+        return saved[0]
 
 
 class _Recorder(TorchFunctionMode):
@@ -79,10 +86,8 @@ class _Recorder(TorchFunctionMode):
         self._weights, self._unused_weights = twin.weights, dict(twin.weights)
         self._recent: deque[Value] = deque()
         self._recent_bytes = 0
-        self._keeps_graph = graph == "image"
-        self.discarding = ExitStack()
-        if not self._keeps_graph:
-            self.discarding.enter_context(saved_tensors_hooks(_discard, _discard))
+        self.saving = _Saving(on=graph == "image")
+        self._alters_gradients = False
         self._tracked: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._constants: list[tuple[Tensor, int]] = []
         self._kept: dict[Value, tuple[Tensor, int]] = {}
@@ -104,6 +109,7 @@ class _Recorder(TorchFunctionMode):
         if name in operations.DROPOUTS and args:
             return args[0]
         if name in operations.METADATA and not (name == "type" and (args[1:] or kwargs)):
+            self._alters_gradients |= name in ("register_hook", "grad_fn")  # how hooks are set
             return func(*args, **kwargs)
         if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
             raise ValueError(
@@ -131,7 +137,7 @@ class _Recorder(TorchFunctionMode):
         if name in operations.FACTORIES or not values:
             if name.startswith(("rand", "bernoulli", "normal_", "uniform_")):
                 raise ValueError(f"The model draws random numbers ({name}) even in eval mode.")
-            with torch.no_grad() if values or constants else ExitStack():
+            with torch.no_grad() if values or constants else nullcontext():
                 return func(*args, **kwargs)
         in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
         changed = (args[0] if args else kwargs.get("input")) if in_place else None
@@ -201,7 +207,7 @@ class _Recorder(TorchFunctionMode):
     def track(self, tensor: Tensor, producer: Op | None = None) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, producer)
         self._tracked[id(tensor)] = weakref.ref(tensor), value, tensor._version
-        if self._keeps_graph and (node := tensor.grad_fn) is not None:
+        if self.saving.on and (node := tensor.grad_fn) is not None:
             self.tape.edges[value] = GradientEdge(node, tensor.output_nr)
         return value
 
@@ -241,14 +247,10 @@ class _Recorder(TorchFunctionMode):
         try:
             tensor = main_tensor(output)
             value = None if tensor is None else self._value(tensor)
-            if tensor is None or value is None:
-                pass
-            elif self._layers is None:
+            if tensor is not None and value and self._layers is None:
                 self._keep_for_a_while(value, tensor)
-            elif module in self._layers:
-                if self._graph == "layers":
-                    self._keeps_graph = True
-                    self.discarding.close()
+            elif tensor is not None and value and module in (self._layers or ()):
+                self.saving.on = self._graph is not None
                 # An identity layer returns its input, which other branches may use as well.
                 own = tensor.clone()
                 self._keep_live_values()
@@ -279,7 +281,7 @@ class _Recorder(TorchFunctionMode):
         self._keep_live_values()
         if any(tensor._version != version for tensor, version in self._constants):
             self._obstruct("a constant is changed in place after its use")
-        if self.tape.obstacle:
+        if self.tape.obstacle or self._alters_gradients:
             self.tape.edges.clear()
         self.tape.inputs[0].channel_axis = 1
         for op in self.tape.ops:
