@@ -35,8 +35,8 @@ def impute(images: Tensor, removed: Tensor, tolerance: float = TOLERANCE) -> Ten
         return impute(images[:, :, None], removed[:, None], tolerance)[:, :, 0]
     images = precise(images)
     result = images.masked_fill(removed[:, None], 0)
-    flat = removed.flatten(1)
-    solvable = (flat.any(1) & ~flat.all(1)).nonzero()[:, 0]
+    counts, order = removed.flatten(1).sum(1).sort()  # masks that are alike take equally long
+    solvable = order[(counts > 0) & (counts < removed[0].numel())]
     for rows in solvable.split(_masks_at_once(images)) if len(solvable) else ():
         result[rows] = _solve(images[rows], removed[rows], tolerance)
     return result
@@ -65,8 +65,10 @@ def _solve(images: Tensor, removed: Tensor, tolerance: float) -> Tensor:
     mean = _per_channel(torch.sum, known) / pixels
     solution = known - mean
     deviation = (dot(solution, solution) / pixels).sqrt().clamp_max(1)
-    attainable = 8 * torch.finfo(images.dtype).eps * largest(known)
-    limit = torch.maximum(tolerance * deviation, attainable)
+    rounding = torch.finfo(images.dtype).eps * largest(known)
+    limit = torch.maximum(tolerance * deviation, 8 * rounding)
+    # The updated residual drifts from the true one by random roundings, which a hole sums up.
+    may_drift = bool((rounding * max(images.shape[2:]) ** 2 / pixels**0.5 > limit).any())
 
     residual = grid.response(solution.addcmul_(solution, grid.unknown, value=-1))
     direction, energy, verified = solution, torch.zeros_like(mean), True
@@ -76,10 +78,9 @@ def _solve(images: Tensor, removed: Tensor, tolerance: float) -> Tensor:
         if not active.any():
             if verified:
                 return known.lerp(solution.add_(mean), grid.unknown).reshape(images.shape)
-            # The updated residual drifts from the true one where few pixels hold a large hole.
             residual, verified, energy = grid.residual(solution), True, torch.zeros_like(mean)
             continue
-        previous, energy, verified = energy, dot(residual, error), False
+        previous, energy, verified = energy, dot(residual, error), not may_drift
         direction = error.addcmul_(direction, ratio(energy, previous))
         response = grid.response(direction)
         # A channel that is done stays put, so that no mask depends on its company.

@@ -2,7 +2,7 @@
 
 A vector has shape (1, channels, *size), and each channel is a system of its own. With S the
 binomial kernel and n = S 1, the operator is (n + pull) u - S u. On the pixels there is no pull,
-and vectors are zero where a pixel is kept. On a coarse grid every cell is unknown, and the kept
+and errors are zero where a pixel is kept. On a coarse grid every cell is unknown, and the kept
 pixels in or beside it pull it toward zero.
 """
 
@@ -52,8 +52,8 @@ class Pixels(_Level):
         self._coarser = _Cells(self.shrink(self.blur(1 - unknown).mul_(unknown)))
 
     def response(self, vector: Tensor) -> Tensor:
-        """The operator, negated."""
-        return self.blur(vector).addcmul_(self.diagonal, vector, value=-1).mul_(self.unknown)
+        """The operator, negated. Like any residual, it means nothing where pixels are kept."""
+        return self.blur(vector).addcmul_(self.diagonal, vector, value=-1)
 
     def residual(self, solution: Tensor) -> Tensor:
         """`response`, summed from differences between neighbours, which round far less."""
@@ -66,7 +66,7 @@ class Pixels(_Level):
                 weight = 0.5 ** (rank + sum(map(abs, offset)))
                 total[here].add_(difference, alpha=weight)
                 total[there].sub_(difference, alpha=weight)
-        return total.mul_(self.unknown)
+        return total
 
     def estimate(self, residual: Tensor) -> Tensor:
         """One V-cycle: smooth, correct on the coarser grid, smooth again."""

@@ -20,6 +20,7 @@ from captum_vtcav.road.probe import Probe
 from tests.benchmarks.common import concept_folders, load, pretrained, timed
 
 TARGET = 340
+_QUICK = 0.15  # seconds: a longer pass gains nothing from a batch
 
 
 class Logits(torch.nn.Module):
@@ -49,7 +50,7 @@ class Bench:
         self.share = cache(self._share)
         self.take(1)
         self._map = vt.ClassActivationMap(self.model).attribute(self.x, TARGET)
-        self.pass_seconds = self.forward(1)
+        self.pass_seconds = min(self.forward(1), self.forward(1))
 
     def take(self, count):
         """Zebras first, since attributions to their class are the ones that need integrating."""
@@ -103,11 +104,11 @@ class Bench:
         return self._per_row(run, rows)
 
     def _per_row(self, run, rows):
-        first = timed(lambda: run(1))[0]
-        times = [first, timed(lambda: run(1), max(1, min(7, int(0.15 / first))))[0]]
-        size = 4 if self.device == "cpu" else 64
-        if rows >= size and first < 0.15:
-            times.append(timed(lambda: run(size), 2)[0] / size)
+        times, size = [timed(lambda: run(1))[0]], 4 if self.device == "cpu" else 64
+        if times[0] < _QUICK:
+            times.append(timed(lambda: run(1))[0])
+        if times[0] < _QUICK and rows >= size:
+            times.append(timed(lambda: run(size), 1 + (rows > 16))[0] / size)
         return min(times)
 
     def passes(self, forward=0, backward=0, files=0):

@@ -28,12 +28,15 @@ def report(model, setting, found, reference):
 print("| Model | Setting | Mean error | Worst | Mean, own texture | Spearman, own texture |")
 for name in options.models:
     model, transform = pretrained(name)
-    vtcav = VisualTCAV(model, texture_cavs(options.data, name, progress=False))
+    cavs = texture_cavs(options.data, name, progress=False)
+    vtcav = VisualTCAV(model, cavs)
     x, labels = photos(options.data, transform, options.per_class, options.first)
     targets = [[label] for label in labels]
     reference = vtcav.explain(x, targets, n_steps=300).scores[..., 0]
     default = vtcav.explain(x, targets).scores[..., 0]
     report(name, "default", default, reference)
+    reduced = VisualTCAV(model, cavs, reduced_precision=True).explain(x, targets).scores[..., 0]
+    report(name, "reduced precision", reduced, reference)
     for steps in (20, 50):
         found = vtcav.explain(x, targets, n_steps=steps).scores[..., 0]
         report(name, f"{steps} steps", found, reference)

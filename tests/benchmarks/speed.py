@@ -13,7 +13,8 @@ import threading
 import time
 import warnings
 from functools import cache
-from itertools import product
+from itertools import pairwise, product
+from statistics import mean, median
 
 import psutil
 import torch
@@ -59,8 +60,14 @@ def time_peer(peer, b):
 def measure(b, case, with_peer):
     with b.counted(), peak_memory(b.device) as peak:
         first, (call, result) = timed(lambda: (call := case.build(), call()))
-    later = timed(call, min(7, int(0.5 / first) + 1))[0] if first < 3 else first
-    floor, versus, error = case.floor(), "", ""
+    # Calls and floors take turns, since a shared machine's speed changes by the second.
+    times, floors = [first], [case.floor()]
+    for _ in range(min(5, int(2.5 / first))):
+        times.append(timed(call)[0])
+        floors.append(case.floor())
+    around = [floors[0], *(mean(pair) for pair in pairwise(floors))]
+    ratios = [seconds / floor for seconds, floor in zip(times, around, strict=True)]
+    later, versus, error = median(times[1:] or times), "", ""
     if with_peer:
         try:
             seconds, other = time_peer(case.peer, b)
@@ -71,8 +78,8 @@ def measure(b, case, with_peer):
             repeats = case.peer_repeats * len(b.x)
             versus = f"{seconds * repeats / later:.1f}" + "*" * (repeats > 1)
             error = f"{case.error(result, other):.0e}" if case.error else ""
-    ratios = (f"{seconds / floor:.2f}" for seconds in (first, later))
-    return f"{first:.3f}", f"{later:.3f}", *ratios, versus, f"{peak[0]:.0f}", error
+    over = f"{ratios[0]:.2f}", f"{median(ratios[1:] or ratios):.2f}"
+    return f"{first:.3f}", f"{later:.3f}", *over, versus, f"{peak[0]:.0f}", error
 
 
 def rows(b, call, depth, options):
