@@ -103,6 +103,7 @@ def as_grid(output, shape):
     return output[0] if output.shape[1:] == shape else output[0].permute(2, 0, 1)
 
 
+@pytest.mark.usefixtures("quick_bfloat16")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_defaults_work_and_equal_replacing_the_output(name):
     model, shape = build(name)
@@ -129,6 +130,7 @@ def test_defaults_work_and_equal_replacing_the_output(name):
         close(vt.ConceptMap(model, layer, cavs).attribute(x)[1], concept_maps, 2e-3)
     scores = vt.VisualTCAV(model, cavs).explain(x[:1]).scores
     assert 0 <= scores.min() <= scores.max() <= 1
+    close(vt.VisualTCAV(model, cavs, reduced_precision=True).explain(x[:1]).scores, scores, 5e-3)
     relevance = vt.MetaCAMEnsemble(model).attribute(x[:1], target)
     found = vt.ROADMetric(model, ties="together", noise=0).score(x[:1], relevance, target)
     expected = plain.road(lambda i: plain.logits_of(model(i)), x[0], relevance[0, 0], target)

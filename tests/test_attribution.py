@@ -136,12 +136,6 @@ def test_the_default_effort_matches_a_fine_integral_past_a_layer_norm(x):
     close(ConceptAttribution(model, "0", cavs).score(x[:1], target)[0], expected, 1e-3)
 
 
-@pytest.fixture
-def quick_bfloat16(monkeypatch):
-    monkeypatch.setattr("captum_vtcav.model.tail.has_quick_bfloat16", lambda device: True)
-    monkeypatch.setattr("captum_vtcav.model.tail._REDUCED_MACS", 0)
-
-
 @pytest.mark.parametrize("n_steps", [None, 20])
 def test_reduced_precision_is_close_and_no_default_on_a_cpu(model, cavs, x, n_steps, request):
     exact = VisualTCAV(model, cavs).explain(x, n_steps=n_steps).scores
@@ -159,4 +153,11 @@ def test_precision_is_not_reduced_where_it_would_move_the_logits(model, cavs, x)
     cavs = cavs.select(["first"])
     found = ConceptAttribution(model, "first", cavs, reduced_precision=True).score(x, 3)
     assert found.max() > 0.01
+    assert torch.equal(found, ConceptAttribution(model, "first", cavs).score(x, 3))
+
+
+@pytest.mark.usefixtures("quick_bfloat16")
+def test_precision_is_not_reduced_where_an_operation_refuses_it(model, cavs, x):
+    model.second.bn2.register_forward_hook(lambda *call: call[2].lerp(torch.zeros(1), 0.1))
+    found = ConceptAttribution(model, "first", cavs, reduced_precision=True).score(x, 3)
     assert torch.equal(found, ConceptAttribution(model, "first", cavs).score(x, 3))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -62,7 +63,8 @@ class Path:
         images = wanted.any(1).nonzero()[:, 0]
         reducible = torch.zeros_like(images, dtype=torch.bool)
         if may_reduce and self._tail.gains_from_reducing and len(images):
-            reducible = self._survive_reducing(images)
+            with suppress(RuntimeError):  # some operations refuse a mixture of precisions
+                reducible = self._survive_reducing(images)
         for reduced in reducible.unique().tolist():
             self._reduced, chosen = reduced, images[reducible == reduced]
             if self._tail.is_affine:

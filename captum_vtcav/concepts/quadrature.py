@@ -106,11 +106,8 @@ class _CellRelu(torch.autograd.Function):
         in_memory = tensor.movedim(1, -1) if tensor.ndim == 4 else tensor
         cells = in_memory.reshape(*change.shape[:2], -1)
         width = (change @ cells).abs_().clamp_min_(torch.finfo(tensor.dtype).tiny)
-        slope = (
-            torch.addcdiv(width.new_full((), 0.5), cells, width, out=width)
-            .clamp_(0, 1)
-            .view(in_memory.shape)
-        )
+        share = torch.addcdiv(width.new_full((), 0.5), cells, width, out=width)
+        slope = share.clamp_(0, 1).view(in_memory.shape)
         ctx.save_for_backward(slope.movedim(-1, 1) if tensor.ndim == 4 else slope)
         return tensor.relu()
 
