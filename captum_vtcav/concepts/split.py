@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,6 @@ from captum_vtcav.concepts.separation import MIN_IMAGES
 from captum_vtcav.images.sources import Transform
 from captum_vtcav.model.inputs import precise
 from captum_vtcav.plots.pictures import picture, thumbnail
-
-if TYPE_CHECKING:
-    pass
-
 
 _POSITIONS = 4096
 _RANKING_IMAGES = 16
@@ -52,11 +48,8 @@ class Split:
         start = 0
         for chunk in self.population.features():
             for row, features in enumerate(chunk[self.layer]):
-                yield (
-                    start + row,
-                    precise(features),
-                    chunk[IMAGES][row] if IMAGES in chunk else None,
-                )
+                image = chunk[IMAGES][row] if IMAGES in chunk else None
+                yield start + row, precise(features), image
             start += len(chunk[self.layer])
 
     def sample_positions(self) -> Tensor:

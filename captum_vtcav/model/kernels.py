@@ -20,9 +20,8 @@ _MIN_ROWS, _WEIGHT_BYTES = 32, range(2**16, 2**25)
 def has_quick_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    features: dict[str, Any] = getattr(
-        torch.cpu, "get_capabilities", dict
-    )()  # older versions do not tell
+    # Older versions of torch do not tell.
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return device.type == "cpu" and bool(features.get("avx512_bf16"))
 
 

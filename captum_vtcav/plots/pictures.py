@@ -27,6 +27,7 @@ _STANDARDISATIONS = (
 _SIGNAL_CANVAS = 224, 336
 _SLICES = 4
 _SAMPLED_PIXELS = 4000
+_CLEARLY_BETTER = 0.05
 
 
 def picture(image: Tensor, transform: Any = None, original: Tensor | None = None) -> Pixels:
@@ -94,8 +95,10 @@ def _standardisation(image: Tensor, transform: Any) -> tuple[Tensor, Tensor]:
         if restored.min() < -0.02 or restored.max() > 1.02 or restored.max() < 0.04:
             continue
         misfit = float(((restored * 255 + 0.5).frac() - 0.5).abs().mean())
-        if misfit < best_misfit - 0.05:
+        if misfit < best_misfit - _CLEARLY_BETTER:
             best, best_misfit = (mean.view(shape), std.view(shape)), misfit
+        if best_misfit <= _CLEARLY_BETTER:
+            break
     return best
 
 

@@ -34,7 +34,7 @@ def removal_masks(maps: Tensor, percentiles: Sequence[float], ties: Ties, seed: 
     places = torch.arange(flat.shape[1], device=flat.device).expand_as(order)
     ranks = torch.empty_like(order).scatter_(2, order, places)
     limits = ranks.new_tensor([round(share * flat.shape[1] / 100) for share in percentiles])
-    return torch.unflatten((ranks[:, :, None] < limits[:, None]), 3, maps.shape[1:])
+    return torch.unflatten(ranks[:, :, None] < limits[:, None], 3, maps.shape[1:])
 
 
 def keep_top(maps: Tensor, top_k: Sequence[float] | Sequence[Sequence[float]]) -> Tensor:
@@ -46,7 +46,7 @@ def keep_top(maps: Tensor, top_k: Sequence[float] | Sequence[Sequence[float]]) -
     counts = np.vectorize(_count_at_or_beyond)(top_k, flat.shape[1])
     places = torch.as_tensor(flat.shape[1] - counts, device=flat.device).expand(len(flat), -1)
     thresholds = flat.sort(1).values.gather(1, places)[..., None]
-    return torch.unflatten((flat[:, None] * (flat[:, None] >= thresholds)), 2, maps.shape[1:])
+    return torch.unflatten(flat[:, None] * (flat[:, None] >= thresholds), 2, maps.shape[1:])
 
 
 def _count_at_or_beyond(share: float, total: int) -> int:
