@@ -39,8 +39,6 @@ class Case:
     """Takes the bench, and runs on its first image."""
     peer_repeats: float = 1
     peer_effort: float = 1
-    peer_set_up: float = 0
-    """The forward passes that the peer makes once, and not at each repeat."""
     error: Callable | None = None
     fixed: float = 0
     """The forward passes that even one image takes."""
@@ -98,10 +96,12 @@ def concept_map(b, layer):
     )
 
 
-def captum_steps(layers, b):
+def captum_integral(layers, b):
+    """Its default of 50 steps, in batches that suit a CPU's caches better than one of 50."""
+    size = 5 if b.device == "cpu" else None
     for layer in layers:
         method = LayerIntegratedGradients(b.model, b.model.get_submodule(layer))
-        method.attribute(b.x[:1], target=TARGET, n_steps=2)
+        method.attribute(b.x[:1], target=TARGET, internal_batch_size=size)
 
 
 def concept_attribution(b, layer):
@@ -109,9 +109,8 @@ def concept_attribution(b, layer):
         lambda: partial(vt.ConceptAttribution(b.model, layer, b.cavs).score, b.x, TARGET),
         lambda: b.with_tails(len(b.x)),
         steps(b, layer),
-        partial(captum_steps, [layer]),
-        50 / 2,
-        peer_set_up=2,
+        partial(captum_integral, [layer]),
+        peer_effort=100,
     )
 
 
@@ -124,9 +123,9 @@ def explain(b, _, **options):
         lambda: partial(vt.VisualTCAV(b.model, b.cavs, **options).explain, b.x),
         lambda: b.with_tails(len(b.x)),
         2 * sum(steps(b, layer) for layer in b.cavs.layers),
-        partial(captum_steps, b.cavs.layers),
-        3 * 50 / 2,
-        peer_set_up=2 * len(b.cavs.layers),
+        partial(captum_integral, b.cavs.layers),
+        3,
+        peer_effort=100 * len(b.cavs.layers),
         error=difference if options else None,
     )
 
@@ -255,9 +254,12 @@ def threshold(b, _):
 
 
 def compare(b, _):
-    methods = {"gradcam": vt.ClassActivationMap(b.model, b.cavs.layers[-1])}
-    call = partial(vt.ROADMetric(b.model).compare, methods, b.files, TARGET, b.transform, **QUIET)
-    return Case(lambda: call, lambda: b.with_tails(files=len(b.x)), 24, road_peer, 2)
+    def build():
+        methods = {"gradcam": vt.ClassActivationMap(b.model, b.cavs.layers[-1])}
+        metric = vt.ROADMetric(b.model)
+        return partial(metric.compare, methods, b.files, TARGET, b.transform, **QUIET)
+
+    return Case(build, lambda: b.with_tails(files=len(b.x)), 24, road_peer, 2)
 
 
 def metacam(name, sweeps, b, layer):

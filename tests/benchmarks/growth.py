@@ -4,6 +4,7 @@ import multiprocessing
 import resource
 import warnings
 from itertools import cycle, islice
+from statistics import mean
 
 import captum_vtcav as vt
 from tests.benchmarks.common import arguments, load, pretrained, timed
@@ -33,14 +34,17 @@ def run(data, call, size):
 
 if __name__ == "__main__":
     data = arguments(__doc__).data
-    for call, sizes in {
+    for call, (few, many) in {
         "fit_cavs": (500, 5000),
         "explain_global": (500, 5000),
         "n_steps": (100, 1000),
     }.items():
+        # A short run is at the mercy of the machine's load, so it is made twice on either side.
+        order = [few, few, many, few, few]
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            small, large = (pool.apply(run, (data, call, size)) for size in sizes)
+            runs = [pool.apply(run, (data, call, size)) for size in order]
+        large, small = runs.pop(2), [mean(column) for column in zip(*runs, strict=True)]
         print(
-            f"{call}, {sizes[0]} to {sizes[1]}: time {large[0] / small[0]:.1f}x, "
+            f"{call}, {few} to {many}: time {large[0] / small[0]:.1f}x, "
             f"peak memory {small[1]:.0f} to {large[1]:.0f} MB, {large[1] / small[1]:.2f}x"
         )

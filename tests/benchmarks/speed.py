@@ -2,7 +2,7 @@
 
 Each row gives the first and a later call, both over the floor, the peer over the later call, the
 peak memory above the start, and the largest difference from the peer's result. A peer runs on one
-image, and where it repeats a step, on a few; its time is then scaled up and marked with *.
+image, class or threshold; where there are more, its time is scaled up and marked with *.
 A call takes fewer images than asked if they would overrun `--seconds`, and is left out if one would
 take ten times that.
 """
@@ -74,7 +74,6 @@ def measure(b, case, with_peer):
         except (AssertionError, ValueError, RuntimeError, AttributeError):
             versus = "fails"
         else:
-            seconds -= case.peer_set_up * b.pass_seconds
             repeats = case.peer_repeats * len(b.x)
             versus = f"{seconds * repeats / later:.1f}" + "*" * (repeats > 1)
             error = f"{case.error(result, other):.0e}" if case.error else ""
